@@ -1,0 +1,6 @@
+"""What dropout adds to a loss, and how far that is from L2."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi and load on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

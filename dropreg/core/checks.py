@@ -1,0 +1,83 @@
+"""Argument checks. Shapes are always checked; values only when they are not traced."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def check_name(argument: str, name: Any, known: Iterable[Any]) -> None:
+    known = list(known)
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"unknown {argument} {name!r}; choose from {', '.join(known)}")
+
+
+def check_count(argument: str, value: Any, minimum: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
+        raise ValueError(
+            f"{argument} must be a Python integer of at least {minimum}, got {value!r}"
+        )
+    return int(value)
+
+
+def as_real_array(argument: str, value: Any) -> Any:
+    """A NumPy or JAX array of real numbers, which stays on the device where it is."""
+    if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
+        value = jnp.asarray(value)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{argument} must hold real numbers, got dtype {array.dtype}")
+    return array
+
+
+def check_inputs(x: Any, width: int | None = None, argument: str = "x") -> Any:
+    x = as_real_array(argument, x)
+    if x.ndim != 2 or x.shape[1] == 0 or width not in (None, x.shape[1]):
+        raise ValueError(f"{argument} must have shape (rows, {width or 'inputs'}), got {x.shape}")
+    if x.shape[0] == 0:
+        raise ValueError(f"{argument} has no rows")
+    return x
+
+
+def check_finite(argument: str, value: Any) -> None:
+    if is_traced(value) or not jnp.issubdtype(value.dtype, jnp.floating):
+        return
+    value = np.asarray(value)
+    # The extremes show any NaN or infinity without a copy of the data.
+    if not np.isfinite([float(value.min()), float(value.max())]).all():
+        index = np.argwhere(~np.isfinite(value))[0].tolist()
+        raise ValueError(f"{argument} holds NaN or infinity, first at index {index}")
+
+
+def valid_keep(keep: Any) -> Any:
+    return (keep > 0) & (keep <= 1)
+
+
+def check_keep(keep: Any, argument: str = "keep") -> Any:
+    keep = as_real_array(argument, keep)
+    if is_traced(keep):
+        return keep
+    keep = np.asarray(keep, np.float64)
+    if not valid_keep(keep).all():
+        raise ValueError(
+            f"{argument} is the probability that a unit stays and must lie in (0, 1], "
+            f"got {keep[~valid_keep(keep)].flat[0]}"
+        )
+    return keep
+
+
+def check_key(key: Any) -> jax.Array:
+    if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"key must come from jax.random.key(seed), got {type(key).__name__}")
+    if key.shape:
+        raise ValueError(f"key must be a single key, got an array of shape {key.shape}")
+    return key

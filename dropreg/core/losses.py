@@ -1,0 +1,129 @@
+"""One example's loss f as a function of its pre-activation z."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dropreg.core.activations import (
+    ACTIVATIONS,
+    ActivationLike,
+    get_activation,
+    linear_part,
+    logsumexp_remainder,
+    lower_tail,
+    per_example,
+    plain_remainder,
+    sigmoid,
+)
+from dropreg.core.checks import check_name
+from dropreg.core.numerics import bernoulli_cgf
+
+LossLike = str | Callable[[Array, Array], Array]
+
+
+class Loss(NamedTuple):
+    """f(z, y), and its remainder f(μ + Δ) − f(μ) − f′(μ)Δ, whose mean is the penalty.
+
+    Both give terms to be summed over the first axis. If `separable`, there is one term for each
+    output, and it depends on that output alone.
+    """
+
+    value: Callable[[Array, Array], Array]
+    remainder: Callable[[Array, Array, Array], Array]
+    separable: bool
+
+
+def prediction_error(activation: ActivationLike, z: Array, y: Array) -> Array:
+    """φ(z) − y, without cancellation where a saturated output meets its target."""
+    error = get_activation(activation).value(z) - y
+    if activation == "sigmoid":
+        return jnp.where(z > 1, (1 - y) - sigmoid(-z), error)
+    if activation == "tanh":
+        sign = lower_tail(z)
+        return jnp.where(jnp.abs(z) > 1, 2 * sign * sigmoid(2 * sign * z) - (sign + y), error)
+    if activation == "softmax":
+        log_p = jax.nn.log_softmax(z, axis=0)
+        likely = log_p > -0.5
+        rest = jnp.where(likely, 0, jnp.exp(log_p)).sum(0, keepdims=True)
+        return jnp.where(likely, (1 - y) - rest, error)
+    return error
+
+
+def _squared(activation: ActivationLike) -> Loss:
+    phi = get_activation(activation)
+
+    def value(z: Array, y: Array) -> Array:
+        return (phi.value(z) - y) ** 2
+
+    def remainder(mean: Array, noise: Array, y: Array) -> Array:
+        bend = phi.remainder(mean, noise)
+        slope = linear_part(phi.value, mean, noise)
+        return (slope + bend) ** 2 + 2 * prediction_error(activation, mean, y) * bend
+
+    return Loss(value, remainder, phi.elementwise)
+
+
+def _binary_cross_entropy(z: Array, y: Array) -> Array:
+    return jax.nn.softplus(z) - y * z
+
+
+def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:
+    sign = lower_tail(mean)
+    mean, noise = sign * mean, sign * noise
+    p = sigmoid(mean)
+    near = jnp.abs(noise) < 1
+    close = bernoulli_cgf(p, sigmoid(-mean), jnp.where(near, noise, 0))
+    return jnp.where(near, close, jax.nn.softplus(mean + noise) - jax.nn.softplus(mean) - p * noise)
+
+
+def _cross_entropy(z: Array, y: Array) -> Array:
+    shifted = z - jax.lax.stop_gradient(z.max(0, keepdims=True))
+    return jnp.log(jnp.exp(shifted).sum(0, keepdims=True)) - (y * shifted).sum(0, keepdims=True)
+
+
+_LIKELIHOODS: dict[str, dict[ActivationLike, Loss]] = {
+    "cross_entropy": {
+        "sigmoid": Loss(_binary_cross_entropy, _softplus_remainder, True),
+        "softmax": Loss(
+            _cross_entropy, lambda mean, noise, _: logsumexp_remainder(mean, noise), False
+        ),
+    },
+    "poisson": {
+        "exp": Loss(
+            lambda z, y: jnp.exp(z) - y * z,
+            lambda mean, noise, _: ACTIVATIONS["exp"].remainder(mean, noise),
+            True,
+        )
+    },
+}
+
+
+def _custom(activation: ActivationLike, loss: Callable[[Array, Array], Array]) -> Loss:
+    phi = get_activation(activation)
+    summed = per_example(lambda output, y: jnp.sum(loss(output, y)).astype(y.dtype)[None])
+
+    def value(z: Array, y: Array) -> Array:
+        return summed(phi.value(z), y)
+
+    def remainder(mean: Array, noise: Array, y: Array) -> Array:
+        return plain_remainder(partial(value, y=y), mean, noise)
+
+    return Loss(value, remainder, False)
+
+
+def get_loss(activation: ActivationLike, loss: LossLike) -> Loss:
+    if not callable(activation):
+        check_name("activation", activation, ACTIVATIONS)
+    if callable(loss):
+        return _custom(activation, loss)
+    check_name("loss", loss, ["squared", *_LIKELIHOODS])
+    if loss == "squared":
+        return _squared(activation)
+    if activation not in _LIKELIHOODS[loss]:
+        options = " or ".join(map(repr, _LIKELIHOODS[loss]))
+        raise ValueError(f"loss={loss!r} needs activation={options}, got {activation!r}")
+    return _LIKELIHOODS[loss][activation]

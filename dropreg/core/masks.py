@@ -1,0 +1,44 @@
+"""Dropout noise from few random bits.
+
+Generating random bits costs far more than using them. So the words behind the masks of run i are
+u[i, j, s] = (bank[j, s] XOR shift[i, j]) · odd constant, with `bank` and `shift` uniform. Each mask
+has exactly the right law, and any two masks are independent, which is all that a mean and its
+variance depend on. Given the bank, whole runs are independent and unbiased, so their average is
+asymptotically normal. The multiplication only spreads the dependence among triples thinly.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+NOISES = ("bernoulli", "gaussian")
+
+_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
+_LARGEST_WORD = np.uint32(2**32 - 1)
+
+
+def random_words(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.bits(key, shape, jnp.uint32)
+
+
+def mix_words(bank: Array, shift: Array) -> Array:
+    return (bank ^ shift) * _ODD_MULTIPLIER
+
+
+def keep_threshold(keep: Array, drop: Array) -> Array:
+    """The largest word that keeps a unit: right to 2⁻³², and the same with and without x64."""
+    rarer = jax.lax.stop_gradient(jnp.minimum(keep, drop)).astype(jnp.float32)
+    words = jnp.round(rarer * 2.0**32).astype(jnp.uint32)
+    return jnp.where(keep < drop, jnp.maximum(words, 1) - 1, _LARGEST_WORD - words)
+
+
+def centred_noise(words: Array, keep: Array, drop: Array, noise: str) -> Array:
+    """ξ − 1, which has mean 0 and variance drop/keep, from uniform words."""
+    if noise == "bernoulli":
+        return jnp.where(words <= keep_threshold(keep, drop), drop / keep, -1)
+    levels = 2**23
+    uniform = ((words >> 8).astype(jnp.float32) - levels + 0.5) / levels
+    return jnp.sqrt(drop / keep) * (math.sqrt(2) * jax.lax.erf_inv(uniform)).astype(keep.dtype)

@@ -1,0 +1,111 @@
+"""Control variates: functions of the noise that have mean zero and follow the loss closely."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
+from dropreg.core.numerics import cis_remainder, matmul
+from dropreg.penalty.problem import Problem
+from dropreg.penalty.transforms import Terms, map_sums, mgf, split_sum
+
+_HARMONICS = 10
+_FREQUENCY = 2 * math.pi / 10
+# A control cancels only this share of what it could. What is left keeps the sampling error, which
+# we can measure, above rounding and rare outliers, which we cannot.
+_STRENGTH = 1 - 2**-7
+
+
+class Waves(NamedTuple):
+    """For outputs that separate: t, t², and sines and cosines of t = Δ/scale, less their mean.
+
+    `scale` and `offset` are (n, k), and `coefficients` is (n, k, features).
+    """
+
+    scale: Array
+    coefficients: Array
+    offset: Array
+
+    def __call__(self, noise: Array) -> Array:
+        t = noise * (1 / self.scale.T[..., None])
+        weights = self.coefficients.T[..., None]
+        cosine, sine = cis_remainder(_FREQUENCY * t)
+        cosine, sine = cosine + 1, sine + _FREQUENCY * t
+        total = t * (weights[0] + t * weights[1]) - self.offset.T[..., None]
+        real, imag = cosine, sine
+        for harmonic in range(_HARMONICS):
+            total += weights[2 + harmonic] * real + weights[2 + _HARMONICS + harmonic] * imag
+            real, imag = real * cosine - imag * sine, real * sine + imag * cosine
+        return total
+
+
+class Slope(NamedTuple):
+    """For coupled outputs: a linear function of Δ, with (n, k) coefficients."""
+
+    coefficients: Array
+
+    def __call__(self, noise: Array) -> Array:
+        return self.coefficients.T[..., None] * noise
+
+
+@cache
+def _wave_fit() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes in t, and the matrix from a function's values there to its least-squares weights."""
+    t = np.linspace(-6.5, 6.5, 96)
+    angles = _FREQUENCY * t[:, None] * np.arange(1, _HARMONICS + 1)
+    features = np.column_stack([np.ones_like(t), t, t * t, np.cos(angles), np.sin(angles)])
+    # Heavier-tailed than the normal, since sums of few Bernoulli terms are.
+    weights = np.exp(-t * t / 2) + 0.02 * np.exp(-np.abs(t))
+    weighted = features.T * weights / weights.sum()
+    ridge = np.diag([0] * 3 + [1e-6] * (2 * _HARMONICS))
+    return t, np.linalg.solve(weighted @ features + ridge, weighted)[1:].T
+
+
+def _wave_moments(problem: Problem, variance: Array, noise: str) -> tuple[Array, Array]:
+    """The scale of t, (n, k), and its characteristic function at each harmonic."""
+    frequencies = _FREQUENCY * jnp.arange(1, _HARMONICS + 1, dtype=variance.dtype)
+    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
+    if noise == "gaussian":
+        real = jnp.broadcast_to(jnp.exp(-(frequencies**2) / 2), (*variance.shape, _HARMONICS))
+        return deviation, jnp.concatenate([real, 0 * real], -1)
+
+    def block(terms: Terms, deviation: Array) -> Array:
+        # One rare, large jump must still land inside the range that was fitted.
+        jumps = jnp.where(terms.drop > 0, jnp.abs(terms.jump), 0)
+        scale = jnp.maximum(deviation, jumps.max(0) / 3.5)
+        t = frequencies[:, None] / scale[None]
+        log_part, product_part = mgf(split_sum(terms, t[-1]), t)
+        characteristic = jnp.exp(log_part) * (1 + product_part)
+        return jnp.concatenate([scale[None], characteristic.real, characteristic.imag])
+
+    moments = map_sums(block, problem, deviation)
+    return moments[..., 0], moments[..., 1:]
+
+
+def fit_waves(problem: Problem, noise: str) -> Waves:
+    """Fits each output's loss by quadrature, and takes the features' means exactly."""
+    variance = problem.cumulant(2)
+    scale, wave_means = _wave_moments(problem, variance, noise)
+    nodes, projection = (jnp.asarray(part, scale.dtype) for part in _wave_fit())
+
+    def block(*arrays: Array) -> Array:
+        mean, scale, y = (array.T[..., None] for array in arrays)
+        value = problem.loss.value
+        change = value(mean + scale * nodes[None, None], y) - value(mean, y)
+        return jnp.swapaxes(matmul(change, projection[None]), 0, 1)
+
+    rows = BLOCK_ENTRIES // (len(nodes) * scale.shape[1])
+    coefficients = _STRENGTH * map_rows(block, problem.mean, scale, problem.y, size=rows)
+    offset = coefficients[..., 1] * variance / scale**2
+    return Waves(scale, coefficients, offset + (coefficients[..., 2:] * wave_means).sum(-1))
+
+
+def fit_slope(problem: Problem, mean: Array, pilot_noise: Array, y: Array) -> Slope:
+    """The loss's gradient averaged over pilot masks, which for normal noise is the best slope."""
+    gradient = jax.grad(lambda z: problem.loss.value(z, y).sum())(mean + pilot_noise)
+    return Slope(_STRENGTH * gradient.mean(-1).T)

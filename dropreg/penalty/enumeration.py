@@ -1,0 +1,45 @@
+"""Exact means by a sum over all 2ᵈ masks."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
+from dropreg.core.numerics import HIGHEST
+from dropreg.penalty.problem import Problem
+
+MAX_WIDTH = 24
+_MASKS_AT_ONCE = 2**10
+
+# Of the mean (k, rows, 1), the noise (k, rows, samples) and the target (k, rows, 1).
+Statistic = Callable[[Array, Array, Array], Array]
+
+
+def logit_noise(x: Array, kernel: Array, multipliers: Array) -> Array:
+    """Δ as (k, rows, samples), from ξ − 1 as (d, samples) or (rows, d, samples)."""
+    terms = x[:, None, :] * kernel.T[None]
+    shared = "" if multipliers.ndim == 2 else "n"
+    return jnp.einsum(f"nkd,{shared}ds->kns", terms, multipliers, precision=HIGHEST)
+
+
+def mean_over_masks(statistic: Statistic, problem: Problem) -> Array:
+    """The exact mean of each term of `statistic` for each example, (n, terms)."""
+    width, outputs = problem.head.kernel.shape
+    size = min(2**width, _MASKS_AT_ONCE)
+    keep, drop = problem.keep[:, None], problem.drop[:, None]
+
+    def block(x: Array, mean: Array, y: Array) -> Array:
+        def chunk(first: Array) -> Array:
+            masks = (first + jnp.arange(size))[None]
+            kept = (masks >> jnp.arange(width)[:, None]) & 1 == 1
+            noise = logit_noise(x, problem.head.kernel, jnp.where(kept, drop / keep, -1))
+            values = statistic(mean.T[..., None], noise, y.T[..., None])
+            return (values * jnp.where(kept, keep, drop).prod(0)[None, None]).sum(-1).T
+
+        chunks = jnp.arange(0, 2**width, size)
+        return jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), chunks).sum(0)
+
+    rows = BLOCK_ENTRIES // (4 * size * outputs)
+    return map_rows(block, problem.x, problem.mean, problem.y, size=rows)
