@@ -1,4 +1,4 @@
-"""Output activations. Here and in `losses`, outputs run along the *first* axis."""
+"""Output activations. Here and in `losses`, arrays are (examples, outputs, ...)."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,10 +39,10 @@ _tanh.defjvps(lambda tangent, _, z: 4 * tangent * sigmoid(2 * z) * sigmoid(-2 * 
 
 @jax.custom_jvp
 def _softmax(z: Array) -> Array:
-    return jax.nn.softmax(z, axis=0)
+    return jax.nn.softmax(z, axis=1)
 
 
-_softmax.defjvps(lambda tangent, p, z: p * _centre(jax.nn.log_softmax(z, axis=0), tangent))
+_softmax.defjvps(lambda tangent, p, z: p * _centre(jax.nn.log_softmax(z, axis=1), tangent))
 
 
 def lower_tail(mean: Array) -> Array:
@@ -79,21 +79,21 @@ def _scaled_exp_remainder(log_scale: Array, x: Array, ceiling: float) -> Array:
 def _centre(log_p: Array, noise: Array) -> Array:
     # Measured from a class that is nearly certain, if there is one, the mean does not cancel.
     likely = log_p > -0.5
-    noise = noise - jnp.where(likely, noise, 0).sum(0, keepdims=True)
-    return noise - (jnp.exp(log_p) * noise).sum(0, keepdims=True)
+    noise = noise - jnp.where(likely, noise, 0).sum(1, keepdims=True)
+    return noise - (jnp.exp(log_p) * noise).sum(1, keepdims=True)
 
 
 def logsumexp_remainder(mean: Array, noise: Array) -> Array:
-    """The remainder of log Σ exp, with a first axis of length one."""
-    log_p = jax.nn.log_softmax(mean, axis=0)
+    """The remainder of log Σ exp, as a single term."""
+    log_p = jax.nn.log_softmax(mean, axis=1)
     centred = _centre(log_p, noise)
-    far = jax.nn.logsumexp(log_p + centred, axis=0, keepdims=True)
-    close = jnp.log1p(_scaled_exp_remainder(log_p, centred, ceiling=2).sum(0, keepdims=True))
+    far = jax.nn.logsumexp(log_p + centred, axis=1, keepdims=True)
+    close = jnp.log1p(_scaled_exp_remainder(log_p, centred, ceiling=2).sum(1, keepdims=True))
     return jnp.where(far < 1, close, far)
 
 
 def _softmax_remainder(mean: Array, noise: Array) -> Array:
-    log_p = jax.nn.log_softmax(mean, axis=0)
+    log_p = jax.nn.log_softmax(mean, axis=1)
     excess = logsumexp_remainder(mean, noise)
     log_ratio = _centre(log_p, noise) - excess
     return _scaled_exp_remainder(log_p, log_ratio, ceiling=2) - jnp.exp(log_p) * excess
@@ -112,13 +112,13 @@ ACTIVATIONS = {
 
 
 def per_example(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Maps a user's function of (k,) vectors over every axis after the first."""
+    """Maps a user's function of (k,) vectors over every axis but the second."""
 
     def mapped(*arrays: Array) -> Array:
         lifted = function
-        for _ in range(arrays[0].ndim - 1):
+        for _ in range(arrays[0].ndim - 2):
             lifted = jax.vmap(lifted, in_axes=-1, out_axes=-1)
-        return lifted(*jnp.broadcast_arrays(*arrays))
+        return jax.vmap(lifted)(*jnp.broadcast_arrays(*arrays))
 
     return mapped
 

@@ -45,7 +45,7 @@ class Head:
 
     def __call__(self, x: ArrayLike) -> Array:
         """The outputs without dropout, (n, k)."""
-        return get_activation(self.activation).value(self.logits(x).T).T
+        return get_activation(self.activation).value(self.logits(x))
 
     def logits(self, x: ArrayLike) -> Array:
         """The pre-activations without dropout, (n, k)."""
@@ -61,7 +61,7 @@ class Head:
         rows, outputs = z.shape
         y = check_targets(y, rows, outputs, self.activation, self.loss)
         y = dense_targets(jnp.asarray(y, z.dtype), outputs, self.activation, self.loss)
-        return get_loss(self.activation, self.loss).value(z.T, y.T).sum(0).mean()
+        return get_loss(self.activation, self.loss).value(z, y).sum(1).mean()
 
 
 def check_head(head: Head) -> Head:

@@ -28,7 +28,7 @@ LossLike = str | Callable[[Array, Array], Array]
 class Loss(NamedTuple):
     """f(z, y), and its remainder f(μ + Δ) − f(μ) − f′(μ)Δ, whose mean is the penalty.
 
-    Both give terms to be summed over the first axis. If `separable`, there is one term for each
+    Both give terms to be summed over the second axis. If `separable`, there is one term for each
     output, and it depends on that output alone.
     """
 
@@ -46,9 +46,9 @@ def prediction_error(activation: ActivationLike, z: Array, y: Array) -> Array:
         sign = lower_tail(z)
         return jnp.where(jnp.abs(z) > 1, 2 * sign * sigmoid(2 * sign * z) - (sign + y), error)
     if activation == "softmax":
-        log_p = jax.nn.log_softmax(z, axis=0)
+        log_p = jax.nn.log_softmax(z, axis=1)
         likely = log_p > -0.5
-        rest = jnp.where(likely, 0, jnp.exp(log_p)).sum(0, keepdims=True)
+        rest = jnp.where(likely, 0, jnp.exp(log_p)).sum(1, keepdims=True)
         return jnp.where(likely, (1 - y) - rest, error)
     return error
 
@@ -81,8 +81,8 @@ def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:
 
 
 def _cross_entropy(z: Array, y: Array) -> Array:
-    shifted = z - jax.lax.stop_gradient(z.max(0, keepdims=True))
-    return jnp.log(jnp.exp(shifted).sum(0, keepdims=True)) - (y * shifted).sum(0, keepdims=True)
+    shifted = z - jax.lax.stop_gradient(z.max(1, keepdims=True))
+    return jnp.log(jnp.exp(shifted).sum(1, keepdims=True)) - (y * shifted).sum(1, keepdims=True)
 
 
 _LIKELIHOODS: dict[str, dict[ActivationLike, Loss]] = {

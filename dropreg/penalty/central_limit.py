@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
 from dropreg.core.head import Head
-from dropreg.core.numerics import HIGHEST, is_double, safe_sqrt
+from dropreg.core.numerics import is_double, matmul, safe_sqrt
 from dropreg.penalty.exact_value import exp_penalties
 from dropreg.penalty.expansions import second_order
 from dropreg.penalty.problem import Problem, check_arguments
@@ -58,7 +58,7 @@ def _by_panels(problem: Problem, variance: Array) -> Array:
     fixed, logits = (jnp.asarray(ends, dtype)[None, None] for ends in (_DEVIATIONS, _LOGITS))
 
     def block(*arrays: Array) -> Array:
-        mean, deviation, y = (array.T[..., None] for array in arrays)
+        mean, deviation, y = (array[..., None] for array in arrays)
         moving = jax.lax.stop_gradient((logits - mean) / (deviation + 1e-30))
         moving = jnp.clip(moving, _DEVIATIONS[0], _DEVIATIONS[-1])
         ends = jnp.sort(jnp.concatenate([fixed + 0 * moving[..., :1], moving], -1))[..., None]
@@ -66,7 +66,7 @@ def _by_panels(problem: Problem, variance: Array) -> Array:
         t = (ends[:, :, :-1] + half * (1 + nodes)[None, None, None]).reshape(*mean.shape[:2], -1)
         mass = (half * weights[None, None, None]).reshape(t.shape) * jnp.exp(-t * t / 2)
         values = problem.loss.remainder(mean, deviation * t, y)
-        return (mass * values).sum(-1).T / math.sqrt(2 * math.pi)
+        return (mass * values).sum(-1) / math.sqrt(2 * math.pi)
 
     points = order * (len(_DEVIATIONS) + len(_LOGITS)) * variance.shape[1]
     arrays = problem.mean, safe_sqrt(variance), problem.y
@@ -98,10 +98,9 @@ def _by_sobol_points(problem: Problem) -> Array:
     points = jnp.asarray(_normal_points(kernel.shape[1]), kernel.dtype)
 
     def block(x: Array, mean: Array, y: Array) -> Array:
-        weighted = (x**2 * problem.noise_cumulant(2)[None])[:, None] * kernel.T[None]
-        root = _covariance_root(jnp.einsum("nkd,dc->nkc", weighted, kernel, precision=HIGHEST))
-        noise = jnp.einsum("nkc,cs->kns", root, points, precision=HIGHEST)
-        return problem.loss.remainder(mean.T[..., None], noise, y.T[..., None]).mean(-1).sum(0)
+        root = _covariance_root(problem.covariance(x))
+        noise = matmul(root, points[None])
+        return problem.loss.remainder(mean[..., None], noise, y[..., None]).mean(-1).sum(1)
 
     rows = BLOCK_ENTRIES // max(points.size, kernel.size)
     return map_rows(block, problem.x, problem.mean, problem.y, size=rows)

@@ -24,7 +24,7 @@ _STRENGTH = 1 - 2**-7
 class Waves(NamedTuple):
     """For outputs that separate: t, t², and sines and cosines of t = Δ/scale, less their mean.
 
-    `scale` and `offset` are (n, k), and `coefficients` is (n, k, features).
+    `scale` is (n, k), `coefficients` is (n, k, features), and `offset`, the mean, is (n,).
     """
 
     scale: Array
@@ -32,25 +32,36 @@ class Waves(NamedTuple):
     offset: Array
 
     def __call__(self, noise: Array) -> Array:
-        t = noise * (1 / self.scale.T[..., None])
-        weights = self.coefficients.T[..., None]
+        t = noise * (1 / self.scale[..., None])
+        weights = jnp.moveaxis(self.coefficients, -1, 0)[..., None]
         cosine, sine = cis_remainder(_FREQUENCY * t)
         cosine, sine = cosine + 1, sine + _FREQUENCY * t
-        total = t * (weights[0] + t * weights[1]) - self.offset.T[..., None]
+        total = t * (weights[0] + t * weights[1])
         real, imag = cosine, sine
         for harmonic in range(_HARMONICS):
             total += weights[2 + harmonic] * real + weights[2 + _HARMONICS + harmonic] * imag
             real, imag = real * cosine - imag * sine, real * sine + imag * cosine
-        return total
+        return total.sum(1) - self.offset[:, None]
 
 
-class Slope(NamedTuple):
-    """For coupled outputs: a linear function of Δ, with (n, k) coefficients."""
+class Quadratic(NamedTuple):
+    """For coupled outputs: slope·Δ + Δᵀ·curvature·Δ, less its mean.
 
-    coefficients: Array
+    `slope` is (n, k), `curvature` is (n, k, k) or None, and `offset`, the mean, is (n,).
+    """
+
+    slope: Array
+    curvature: Array | None
+    offset: Array
 
     def __call__(self, noise: Array) -> Array:
-        return self.coefficients.T[..., None] * noise
+        slope = self.slope[..., None]
+        if self.curvature is not None:
+            slope += matmul(self.curvature, noise)
+        return (slope * noise).sum(1) - self.offset[:, None]
+
+
+Control = Waves | Quadratic
 
 
 @cache
@@ -94,18 +105,47 @@ def fit_waves(problem: Problem, noise: str) -> Waves:
     nodes, projection = (jnp.asarray(part, scale.dtype) for part in _wave_fit())
 
     def block(*arrays: Array) -> Array:
-        mean, scale, y = (array.T[..., None] for array in arrays)
+        mean, scale, y = (array[..., None] for array in arrays)
         value = problem.loss.value
         change = value(mean + scale * nodes[None, None], y) - value(mean, y)
-        return jnp.swapaxes(matmul(change, projection[None]), 0, 1)
+        return matmul(change, projection[None])
 
     rows = BLOCK_ENTRIES // (len(nodes) * scale.shape[1])
     coefficients = _STRENGTH * map_rows(block, problem.mean, scale, problem.y, size=rows)
     offset = coefficients[..., 1] * variance / scale**2
-    return Waves(scale, coefficients, offset + (coefficients[..., 2:] * wave_means).sum(-1))
+    offset += (coefficients[..., 2:] * wave_means).sum(-1)
+    return Waves(scale, coefficients, offset.sum(1))
 
 
-def fit_slope(problem: Problem, mean: Array, pilot_noise: Array, y: Array) -> Slope:
-    """The loss's gradient averaged over pilot masks, which for normal noise is the best slope."""
-    gradient = jax.grad(lambda z: problem.loss.value(z, y).sum())(mean + pilot_noise)
-    return Slope(_STRENGTH * gradient.mean(-1).T)
+def _regress(features: Array, values: Array, prior: Array) -> Array:
+    """Least squares over the last axis, with `prior` added to the features' Gram matrix."""
+    features = features - features.mean(-1, keepdims=True)
+    gram = matmul(features, features.mT) + prior
+    diagonal = jnp.eye(gram.shape[-1], dtype=gram.dtype)[None] * (1e-3 * gram + 1e-30)
+    return jnp.linalg.solve(gram + diagonal, matmul(features, values.mT))
+
+
+def fit_quadratic(problem: Problem, examples: Array, noise: Array) -> Quadratic:
+    """Fits a control to the noise of pilot masks.
+
+    Regressing the loss's gradient on Δ gives its mean gradient and Hessian, which are the best
+    coefficients for normal noise. Their two sizes are then refitted to the loss itself. With too
+    few masks for the number of outputs, the Hessian is left out.
+    """
+    mean, y = problem.mean[examples, :, None], problem.y[examples, :, None]
+    loss, pull_back = jax.vjp(lambda z: problem.loss.value(z, y).sum(1), mean + noise)
+    (gradient,) = pull_back(jnp.ones_like(loss))
+    slope = gradient.mean(-1)
+    _, outputs, samples = noise.shape
+    if 4 * outputs > samples:
+        return Quadratic(_STRENGTH * slope, None, jnp.zeros_like(slope[:, 0]))
+
+    # The true covariance covers directions that the pilot never moved in.
+    covariance = problem.covariance(problem.x[examples])
+    curvature = _regress(noise, gradient, 4 * covariance) / 2
+    slope -= 2 * (curvature * noise.mean(-1, keepdims=True)).sum(1)
+    parts = jnp.stack([(part * noise).sum(1) for part in (slope[..., None], matmul(curvature, noise))], 1)
+    misfit = loss - loss.mean(-1, keepdims=True) - parts.sum(1)
+    sizes = _STRENGTH * (1 + _regress(parts, misfit[:, None], jnp.zeros((), loss.dtype)).clip(-1, 1))
+    curvature *= sizes[:, 1:]
+    return Quadratic(sizes[:, 0] * slope, curvature, (curvature * covariance).sum((1, 2)))

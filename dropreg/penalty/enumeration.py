@@ -7,21 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
-from dropreg.core.numerics import HIGHEST
+from dropreg.core.numerics import matmul
 from dropreg.penalty.problem import Problem
 
 MAX_WIDTH = 24
 _MASKS_AT_ONCE = 2**10
 
-# Of the mean (k, rows, 1), the noise (k, rows, samples) and the target (k, rows, 1).
+# Of the mean (rows, k, 1), the noise (rows, k, samples) and the target (rows, k, 1).
 Statistic = Callable[[Array, Array, Array], Array]
 
 
 def logit_noise(x: Array, kernel: Array, multipliers: Array) -> Array:
-    """Δ as (k, rows, samples), from ξ − 1 as (d, samples) or (rows, d, samples)."""
-    terms = x[:, None, :] * kernel.T[None]
-    shared = "" if multipliers.ndim == 2 else "n"
-    return jnp.einsum(f"nkd,{shared}ds->kns", terms, multipliers, precision=HIGHEST)
+    """Δ as (rows, k, samples), from ξ − 1 as (d, samples) or (rows, d, samples)."""
+    multipliers = multipliers if multipliers.ndim == 3 else multipliers[None]
+    return matmul(x[:, None, :] * kernel.T[None], multipliers)
 
 
 def mean_over_masks(statistic: Statistic, problem: Problem) -> Array:
@@ -35,8 +34,8 @@ def mean_over_masks(statistic: Statistic, problem: Problem) -> Array:
             masks = (first + jnp.arange(size))[None]
             kept = (masks >> jnp.arange(width)[:, None]) & 1 == 1
             noise = logit_noise(x, problem.head.kernel, jnp.where(kept, drop / keep, -1))
-            values = statistic(mean.T[..., None], noise, y.T[..., None])
-            return (values * jnp.where(kept, keep, drop).prod(0)[None, None]).sum(-1).T
+            values = statistic(mean[..., None], noise, y[..., None])
+            return (values * jnp.where(kept, keep, drop).prod(0)[None, None]).sum(-1)
 
         chunks = jnp.arange(0, 2**width, size)
         return jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), chunks).sum(0)

@@ -59,8 +59,8 @@ def _derivative_at_zero(function: Callable[[Array], Array], direction: Array, or
 
 
 def _elementwise_derivative(remainder: Statistic, problem: Problem, order: int) -> Array:
-    mean, y = problem.mean.T, problem.y.T
-    return _derivative_at_zero(lambda noise: remainder(mean, noise, y), mean * 0 + 1, order).T
+    mean, y = problem.mean, problem.y
+    return _derivative_at_zero(lambda noise: remainder(mean, noise, y), jnp.ones_like(mean), order)
 
 
 def cumulant_term(remainder: Statistic, problem: Problem, order: int, separable: bool) -> Array:
@@ -71,11 +71,11 @@ def cumulant_term(remainder: Statistic, problem: Problem, order: int, separable:
 
     def block(x: Array, mean: Array, y: Array) -> Array:
         def along(direction: Array) -> Array:
-            spread = jnp.broadcast_to(direction[:, None], mean.T.shape)
-            return _derivative_at_zero(lambda noise: remainder(mean.T, noise, y.T), spread, order)
+            spread = jnp.broadcast_to(direction, mean.shape)
+            return _derivative_at_zero(lambda noise: remainder(mean, noise, y), spread, order)
 
         weights = x**order * problem.noise_cumulant(order)[None]
-        return (jax.vmap(along, out_axes=-1)(kernel) * weights[None]).sum(-1).T
+        return (jax.vmap(along, out_axes=-1)(kernel) * weights[:, None]).sum(-1)
 
     return map_rows(block, problem.x, problem.mean, problem.y, size=BLOCK_ENTRIES // kernel.size)
 
@@ -87,17 +87,17 @@ def second_order(problem: Problem) -> tuple[Array, Array]:
         curvature = _elementwise_derivative(loss.remainder, problem, 2)
         return curvature * problem.cumulant(2) / 2, curvature
 
-    mean, y, kernel = problem.mean.T, problem.y.T, problem.head.kernel
+    mean, y, kernel = problem.mean, problem.y, problem.head.kernel
     gradient = jax.grad(lambda noise: loss.remainder(mean, noise, y).sum())
     weights = problem.x**2 * problem.noise_cumulant(2)[None]
 
     def one_output(unit: Array) -> tuple[Array, Array]:
-        hessian = _derivative_at_zero(gradient, jnp.broadcast_to(unit[:, None], mean.shape), 1).T
+        hessian = _derivative_at_zero(gradient, jnp.broadcast_to(unit, mean.shape), 1)
         covariance = matmul(weights, kernel * matmul(kernel, unit)[:, None])
         return (hessian * covariance).sum(1) / 2, matmul(hessian, unit)
 
     # A row of the Hessians at a time, so that memory does not grow with k².
-    penalties, curvature = jax.lax.map(one_output, jnp.eye(len(mean), dtype=mean.dtype))
+    penalties, curvature = jax.lax.map(one_output, jnp.eye(mean.shape[1], dtype=mean.dtype))
     return penalties.T, curvature.T
 
 

@@ -138,7 +138,8 @@ def _mean_excess(terms: Terms, mean: Array, *weight_arrays: Array) -> Array:
     """E g(μ + Δ) − g(μ) for μ ≤ 0, or NaN if that takes more than MAX_NODES nodes."""
     weights = _Weights(*weight_arrays)
     cutoff, _ = _accuracy(mean)
-    split = split_sum(terms, math.hypot(cutoff, _MAX_TILT))
+    # Past this reach the series still converges, and 1/sin(πu) damps its error below rounding.
+    split = split_sum(terms, 0.47 * cutoff)
 
     still_split, still_terms, still_mean = jax.lax.stop_gradient((split, terms, mean))
     variance = (still_terms.jump**2 * still_terms.keep * still_terms.drop).sum(0)
@@ -151,8 +152,7 @@ def _mean_excess(terms: Terms, mean: Array, *weight_arrays: Array) -> Array:
     blocks = jnp.ceil(jnp.where(feasible, nodes, 1) / _NODES_AT_ONCE)
     step = cutoff / (blocks * _NODES_AT_ONCE)
 
-    large = Terms(*jnp.broadcast_arrays(*split.large))
-    integrand = _Integrand(mean, weights, split.series, large)
+    integrand = _Integrand(mean, weights, split.series, split.large)
     line = _integrate(integrand, blocks.astype(jnp.int32), (split.reach, split.groups, tilt, step))
 
     poles = jnp.broadcast_to(jnp.array([[1], [2]], mean.dtype), (2, len(mean)))

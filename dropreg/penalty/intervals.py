@@ -110,7 +110,7 @@ def _third_order(problem: Problem, separable: bool) -> Array:
 
 def _lipschitz(problem: Problem, constant: float) -> tuple[Array, Array]:
     """For squared loss: the root mean square error moves by at most constant·s."""
-    error = safe_sqrt(problem.loss.value(problem.mean.T, problem.y.T).T)
+    error = safe_sqrt(problem.loss.value(problem.mean, problem.y))
     move = constant * safe_sqrt(problem.cumulant(2))
     down = jnp.minimum(move, error)
     return down * (down - 2 * error), move * (move + 2 * error)
@@ -129,7 +129,7 @@ def _logistic(problem: Problem) -> Bounds:
         return _intersect(local, (0 * variance, safe_sqrt(variance) / 2))
     y = problem.y
     floor, slope = (-1, 1.0) if problem.head.activation == "tanh" else (0, 0.25)
-    clean = problem.loss.value(problem.mean.T, y.T).T
+    clean = problem.loss.value(problem.mean, y)
     worst = jnp.maximum((y - floor) ** 2, (y - 1) ** 2)
     return _intersect(local, _lipschitz(problem, slope), (-clean, _headroom(worst, clean)))
 
@@ -184,7 +184,7 @@ def _softmax(problem: Problem) -> Bounds:
     y = problem.y
     error = jnp.maximum(jnp.abs(y), jnp.abs(1 - y)).max(1, keepdims=True)
     rest = (23 * error / 8 + 5) * fourth / 24
-    clean = problem.loss.value(problem.mean.T, y.T).T.sum(1, keepdims=True)
+    clean = problem.loss.value(problem.mean, y).sum(1, keepdims=True)
     worst = (y**2).sum(1, keepdims=True) + 1 - 2 * y.min(1, keepdims=True)
     return _intersect(
         (-error * second / 2, (error + 0.5) * second / 2),
@@ -207,7 +207,7 @@ def inference_gap_bounds(problem: Problem) -> Bounds:
     curvature = _derivative_range(1, 2)[1]
     if activation == "softmax":
         reach = _range_moments(problem)[0] / 8
-        below = get_activation("softmax").value(problem.mean.T).T
+        below = get_activation("softmax").value(problem.mean)
         above = _headroom(jnp.ones_like(below), below)
     else:
         stretch = 2 if activation == "tanh" else 1

@@ -52,6 +52,11 @@ class Problem(NamedTuple):
         """The second, third or fourth cumulant of each pre-activation, (n, k)."""
         return matmul(self.x**order, self.noise_cumulant(order)[:, None] * self.head.kernel**order)
 
+    def covariance(self, x: Array) -> Array:
+        """The covariance of the pre-activations for some rows of the inputs, (rows, k, k)."""
+        weights, kernel = x**2 * self.noise_cumulant(2)[None], self.head.kernel
+        return matmul(weights[:, None] * kernel.T[None], kernel[None])
+
 
 class Arguments(NamedTuple):
     """A route's arguments, checked as far as they can be before tracing."""

@@ -17,14 +17,13 @@ from dropreg.core.checks import as_real_array, check_count, check_key, check_nam
 from dropreg.core.estimate import Estimate, Sampler, average_rounds
 from dropreg.core.head import Head
 from dropreg.core.masks import NOISES, centred_noise, mix_words, random_words
-from dropreg.penalty.controls import Slope, Waves, fit_slope, fit_waves
+from dropreg.penalty.controls import Control, Waves, fit_quadratic, fit_waves
 from dropreg.penalty.enumeration import logit_noise
 from dropreg.penalty.problem import Problem, check_arguments
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
-_RUN = 64
-_RUNS_IN_A_ROUND = 16
+_RUNS_IN_A_ROUND = 8
 
 
 def monte_carlo(
@@ -126,16 +125,21 @@ class _Runs:
             )
             multipliers = centred_noise(mix_words(bank, shift), keep, drop, self.noise)
             noise = logit_noise(problem.x[examples], problem.head.kernel, multipliers)
-            mean, y = (array[examples].T[..., None] for array in (problem.mean, problem.y))
+            mean, y = (array[examples, :, None] for array in (problem.mean, problem.y))
             return function(examples, mean, noise, y)
 
-        size = BLOCK_ENTRIES // (self.length * max(width, 4 * outputs))
+        size = BLOCK_ENTRIES // (self.length * max(width, outputs))
         return map_rows(block, jnp.arange(len(examples)), examples, size=size)
+
+
+def _run_length(num_samples: int) -> int:
+    # Long runs are faster; short ones leave more to share out. Under 64 they do not vectorise.
+    return 128 if num_samples > 512 else 64
 
 
 def _schedule(num_samples: int) -> tuple[int, int, int]:
     """Rounds, runs per example in a round, and masks in a run."""
-    runs, length = even_split(num_samples, _RUN)
+    runs, length = even_split(num_samples, _run_length(num_samples))
     return *even_split(runs, _RUNS_IN_A_ROUND), length
 
 
@@ -144,26 +148,26 @@ def _mean_and_variance(values: Array) -> tuple[Array, Array]:
     return values.mean(-1), values.var(-1, ddof=1) / values.shape[-1]
 
 
-def _residuals(problem: Problem, control: Waves | Slope | None, *run: Array) -> Array:
+def _residuals(problem: Problem, control: Control | None, *run: Array) -> Array:
     mean, noise, y = run
     change = problem.loss.value(mean + noise, y) - problem.loss.value(mean, y)
     if control is None:
-        return change.sum(0)
+        return change.sum(1)
     # The control has mean zero, so the gradient is unbiased without it.
-    return change.sum(0) - control(jax.lax.stop_gradient(noise)).sum(0)
+    return change.sum(1) - control(jax.lax.stop_gradient(noise))
 
 
 def _take(control: Any, examples: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[examples], control)
 
 
-def _pilot(key: Array, runs: _Runs) -> tuple[Waves | Slope, Array]:
+def _pilot(key: Array, runs: _Runs) -> tuple[Control, Array]:
     """A control, and the deviation that it leaves in each example, from masks used for no more."""
     problem = runs.problem
     waves = fit_waves(problem, runs.noise) if problem.loss.separable else None
 
-    def study(examples: Array, *run: Array) -> tuple[Waves | Slope, Array]:
-        control = fit_slope(problem, *run) if waves is None else _take(waves, examples)
+    def study(examples: Array, *run: Array) -> tuple[Control, Array]:
+        control = _take(waves, examples) or fit_quadratic(problem, examples, run[1])
         return control, _residuals(problem, control, *run).std(-1)
 
     return runs.map(key, study, jnp.arange(len(problem.x)))
@@ -196,9 +200,9 @@ def sample_penalty(
     pilot_key, key = jax.random.split(key)
 
     control, counts = None, jnp.full(rows, runs_each)
-    magnitude = jnp.abs(still.loss.value(still.mean.T, still.y.T)).sum(0)
+    magnitude = jnp.abs(still.loss.value(still.mean, still.y)).sum(1)
     if variance_reduction:
-        control, deviation = _pilot(pilot_key, _Runs(still, noise, max(length, 16)))
+        control, deviation = _pilot(pilot_key, _Runs(still, noise, _run_length(num_samples)))
         counts = _allocate(deviation, runs_each)
         if isinstance(control, Waves):
             magnitude += jnp.abs(control.coefficients).sum((1, 2))
@@ -223,20 +227,19 @@ def sample_penalty(
 
 def sample_inference_gaps(problem: Problem, key: Array, *, num_samples: int) -> Estimate:
     """E φ(z) − φ(μ), with (n, k) means and errors."""
-    rounds, length = even_split(num_samples, 4 * _RUN)
+    rounds, length = even_split(num_samples, 256)
     problem = problem._replace(keep=_without_gradient(problem.keep))
     phi = get_activation(problem.head.activation).value
     noisy = (problem.cumulant(2) != 0).any(1, keepdims=True)
 
     def one_block(_: Array, mean: Array, noise: Array, __: Array) -> tuple[Array, Array]:
-        means, variances = _mean_and_variance(phi(mean + noise) - phi(mean))
-        return means.T, variances.T
+        return _mean_and_variance(phi(mean + noise) - phi(mean))
 
     def draw(key: Array) -> tuple[Array, Array]:
         runs = _Runs(problem, "bernoulli", length)
         means, variances = runs.map(key, one_block, jnp.arange(len(problem.x)))
         return jnp.where(noisy, means, 0), jnp.where(noisy, variances, 0)
 
-    outputs = jax.lax.stop_gradient(jnp.where(noisy, jnp.abs(phi(problem.mean.T).T), 0))
+    outputs = jax.lax.stop_gradient(jnp.where(noisy, jnp.abs(phi(problem.mean)), 0))
     rounding = float(jnp.finfo(outputs.dtype).eps) * outputs
     return average_rounds(key, Sampler(draw, length, rounding), rounds)

@@ -93,18 +93,18 @@ def split_sum(terms: Terms, reach: Array | float) -> SplitSum:
     width, sums = terms.jump.shape
     reach = jnp.broadcast_to(jnp.asarray(reach, terms.jump.dtype), (sums,))
     scaled = terms.jump * reach[None]
-    is_large = (jnp.abs(scaled) > _SERIES_RADIUS).any(1)
-    series = _series(jnp.where(is_large[:, None], 0, scaled), terms.keep[:, 0], terms.drop[:, 0])
+    is_large = jnp.abs(scaled) > _SERIES_RADIUS
+    series = _series(jnp.where(is_large, 0, scaled), terms.keep[:, 0], terms.drop[:, 0])
+    groups = batch_max(ceil_div(is_large.sum(0).max(), _GROUP))
+    shape = ceil_div(width, _GROUP), _GROUP, sums
+    fillers = Terms(*(jnp.full(shape, filler, scaled.dtype) for filler in (0, 0.5, 0.5)))
 
-    size = ceil_div(width, _GROUP) * _GROUP
-    (order,) = jnp.nonzero(is_large, size=size, fill_value=width)
+    def line_up() -> Terms:
+        place = jnp.where(is_large, jnp.cumsum(is_large, 0) - 1, shape[0] * _GROUP)
+        index = place // _GROUP, place % _GROUP, jnp.arange(sums)[None]
+        return jax.tree.map(lambda empty, full: empty.at[index].set(full, mode="drop"), fillers, terms)
 
-    def gather(array: Array, filler: float) -> Array:
-        picked = array.at[order].get(mode="fill", fill_value=filler)
-        return picked.reshape(-1, _GROUP, array.shape[1])
-
-    large = Terms(gather(terms.jump, 0), gather(terms.keep, 0.5), gather(terms.drop, 0.5))
-    return SplitSum(reach, series, large, batch_max(ceil_div(is_large.sum(), _GROUP)))
+    return SplitSum(reach, series, jax.lax.cond(groups > 0, line_up, lambda: fillers), groups)
 
 
 def _small_terms(split: SplitSum, u: Array) -> Array:
@@ -158,13 +158,10 @@ def _times(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Arr
     return a + c + (a * c - b * d), b + d + (a * d + b * c)
 
 
-def _product_minus_one(angle: Array, keep: Array, drop: Array) -> tuple[Array, Array]:
-    """Π E exp(i·angle·(δ − keep)) − 1 over the first axis."""
+def _factors_minus_one(angle: Array, keep: Array, drop: Array) -> tuple[Array, ...]:
+    """The real and imaginary parts of E exp(i·angle·(δ − keep)) − 1."""
     kept, dropped = cis_remainder(drop * angle), cis_remainder(-keep * angle)
-    real, imag = (keep * up + drop * down for up, down in zip(kept, dropped, strict=True))
-    while (half := len(real) // 2) > 0:
-        real, imag = _times((real[:half], imag[:half]), (real[half:], imag[half:]))
-    return real[0], imag[0]
+    return tuple(keep * up + drop * down for up, down in zip(kept, dropped, strict=True))
 
 
 def mgf(split: SplitSum, t: Array, tilt: Array | None = None) -> tuple[Array, Array]:
@@ -184,8 +181,9 @@ def mgf(split: SplitSum, t: Array, tilt: Array | None = None) -> tuple[Array, Ar
             gain *= jnp.expm1(jnp.where(x > 0, -x, x))
             log_scale += _term_cgf(terms, x).sum(0)
             drift += (gain * terms.jump).sum(0)
-        product = _product_minus_one(t[None] * terms.jump, keep, drop)
-        return *_times((real, imag), product), log_scale, drift
+        factors = _factors_minus_one(t[None] * terms.jump, keep, drop)
+        (real, imag), _ = jax.lax.scan(lambda *pair: (_times(*pair), None), (real, imag), factors)
+        return real, imag, log_scale, drift
 
     zero = jnp.zeros_like(t)
     real, imag, log_scale, drift = _fold_large_terms(split, fold, (zero, zero, zero[:1], zero[:1]))

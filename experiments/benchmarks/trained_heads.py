@@ -27,8 +27,8 @@ def train_head(x: np.ndarray, labels: np.ndarray, activation: str, loss: str) ->
     start = dropreg.Head(
         jnp.zeros((x.shape[1], y.shape[1])), jnp.full(y.shape[1], 0.1), activation, loss
     )
-    # Rectifiers die if their first steps are too long.
-    optimizer = optax.adam((0.02 if activation == "relu" else 1.0) / x.shape[1])
+    # Under squared loss, long first steps leave units dead or saturated for good.
+    optimizer = optax.adam((0.05 if loss == "squared" else 1.0) / x.shape[1])
 
     def objective(head: dropreg.Head) -> jax.Array:
         return head.clean_loss(inputs, targets) + 1e-4 * (head.kernel**2).sum()
@@ -37,7 +37,7 @@ def train_head(x: np.ndarray, labels: np.ndarray, activation: str, loss: str) ->
         updates, moments = optimizer.update(jax.grad(objective)(state[0]), state[1])
         return optax.apply_updates(state[0], updates), moments
 
-    head, _ = jax.lax.fori_loop(0, 500, step, (start, optimizer.init(start)))
+    head, _ = jax.lax.fori_loop(0, 1000, step, (start, optimizer.init(start)))
     return f"{activation} {loss}", head, inputs, targets
 
 

@@ -1,0 +1,52 @@
+"""The list of claims, and running them."""
+
+import zlib
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from dropreg.claims import inference, linear, nonlinear
+from dropreg.claims.instances import Instances
+from dropreg.claims.report import Report
+from dropreg.claims.verdicts import Result
+from dropreg.core.checks import check_count, check_name
+
+CLAIMS = {claim.name: claim for module in (linear, nonlinear, inference) for claim in module.CLAIMS}
+
+
+def verify(
+    claims: str | Iterable[str] | None = None,
+    *,
+    seed: int = 0,
+    num_samples: int = 2048,
+    progress: bool = False,
+) -> Report:
+    """Checks claims in float64, on random heads and on heads fitted to real data.
+
+    Args:
+        claims: One name, several, or None for all.
+        seed: Sets the random heads and masks.
+        num_samples: Plain masks per example, where a head is too wide to enumerate.
+        progress: Show a bar on standard error.
+
+    >>> report = verify("weight-scaling-geometric")
+    >>> report["weight-scaling-geometric"].verdict, report.surprises
+    ('holds', [])
+    """
+    names = list(dict.fromkeys([claims] if isinstance(claims, str) else claims or CLAIMS))
+    for name in names:
+        check_name("claim", name, CLAIMS)
+    check_count("seed", seed, minimum=0)
+    check_count("num_samples", num_samples, minimum=2)
+
+    results = []
+    with jax.enable_x64(True), tqdm(names, unit="claim", disable=not progress, leave=False) as bar:
+        for name in bar:
+            bar.set_description(name)
+            # A claim gets the same instances whichever others run with it.
+            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            comparisons = tuple(CLAIMS[name].compare(Instances(rng, num_samples)))
+            results.append(Result(CLAIMS[name], comparisons))
+    return Report(tuple(results), seed)
