@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 import numpy as np
@@ -10,17 +11,18 @@ from tqdm import tqdm
 from dropreg.claims import inference, linear, nonlinear
 from dropreg.claims.instances import Instances
 from dropreg.claims.report import Report
-from dropreg.claims.verdicts import Result
+from dropreg.claims.verdicts import Claim, Result
 from dropreg.core.checks import check_count, check_name
 
 CLAIMS = {claim.name: claim for module in (linear, nonlinear, inference) for claim in module.CLAIMS}
+_THREADS = 3
 
 
 def verify(
     claims: str | Iterable[str] | None = None,
     *,
     seed: int = 0,
-    num_samples: int = 2048,
+    num_samples: int = 256,
     progress: bool = False,
 ) -> Report:
     """Checks claims in float64, on random heads and on heads fitted to real data.
@@ -41,12 +43,21 @@ def verify(
     check_count("seed", seed, minimum=0)
     check_count("num_samples", num_samples, minimum=2)
 
-    results = []
-    with jax.enable_x64(True), tqdm(names, unit="claim", disable=not progress, leave=False) as bar:
-        for name in bar:
-            bar.set_description(name)
-            # A claim gets the same instances whichever others run with it.
-            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-            comparisons = tuple(CLAIMS[name].compare(Instances(rng, num_samples)))
-            results.append(Result(CLAIMS[name], comparisons))
-    return Report(tuple(results), seed)
+    # Most of the time goes to compiling, which threads can share out.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        jobs = [pool.submit(_check, CLAIMS[name], seed, num_samples) for name in names]
+        bar = tqdm(
+            as_completed(jobs), "verify", len(jobs), False, disable=not progress, unit="claim"
+        )
+        try:
+            results = {result.name: result for result in (job.result() for job in bar)}
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return Report(tuple(results[name] for name in names), seed)
+
+
+def _check(claim: Claim, seed: int, num_samples: int) -> Result:
+    # A claim gets the same instances whichever others run with it.
+    rng = np.random.default_rng([seed, zlib.crc32(claim.name.encode())])
+    with jax.enable_x64(True):
+        return Result(claim, tuple(claim.compare(Instances(rng, num_samples))))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 import numpy as np
+from sklearn import datasets, linear_model
 
 from dropreg.core.head import Head
 
@@ -33,7 +34,9 @@ class Instance:
 
     def __str__(self) -> str:
         shape = "×".join(map(str, (*self.x.shape, self.y.shape[1])))
-        return f"{self.source}, {self.head.activation}/{self.head.loss}, {shape}, keep {self.keep:g}"
+        return (
+            f"{self.source}, {self.head.activation}/{self.head.loss}, {shape}, keep {self.keep:g}"
+        )
 
     def with_arrays(self, x: np.ndarray, kernel: np.ndarray) -> "Instance":
         return dataclasses.replace(self, x=x, head=dataclasses.replace(self.head, kernel=kernel))
@@ -41,15 +44,13 @@ class Instance:
 
 def one_unit(activation: str, bias: float, y: float) -> Instance:
     """One example with one input of 1, one weight of 1, and keep ½: z is bias or bias + 2."""
-    head = Head(np.ones((1, 1)), np.array([bias]), activation)
-    return Instance("minimal", head, np.ones((1, 1)), np.array([[y]]), 0.5)
+    head = Head(np.ones((1, 1)), np.array([bias], float), activation)
+    return Instance("minimal", head, np.ones((1, 1)), np.array([[y]], float), 0.5)
 
 
 @cache
 def _fit(data: str, narrow: bool, activation: str) -> tuple[np.ndarray, ...]:
     """Inputs, targets, kernel and bias of a linear or logistic model of a bundled data set."""
-    from sklearn import datasets, linear_model  # slow to import
-
     load = datasets.load_digits if data == "digits" else datasets.load_breast_cancer
     x, labels = load(return_X_y=True)
     x = x[:, x.std(0) > 0]
@@ -82,16 +83,15 @@ class Instances:
             yield Instance("random", Head(kernel, rng.normal(size=outputs), *kind), x, y, keep)
 
     def fitted(self, kinds: Iterable[Kind], *, full_width: bool) -> Iterator[Instance]:
-        """Heads fitted to digits and breast cancer: on ten inputs and, if asked, on all."""
+        """Heads fitted to digits and breast cancer: on ten inputs, or on all of them."""
         data_sets = {
             "identity": ("digits", "breast cancer"),
             "softmax": ("digits",),
             "sigmoid": ("breast cancer",),
         }
-        widths = (True, False) if full_width else (True,)
-        for (activation, loss), narrow, keep in itertools.product(kinds, widths, (0.5, 0.8)):
+        for (activation, loss), keep in itertools.product(kinds, (0.5, 0.8)):
             for data in data_sets.get(activation, ()):
-                x, y, kernel, bias = _fit(data, narrow, activation)
+                x, y, kernel, bias = _fit(data, not full_width, activation)
                 seed = int(self.rng.integers(2**31))
                 yield Instance(data, Head(kernel, bias, activation, loss), x, y, keep, seed)
 

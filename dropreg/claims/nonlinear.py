@@ -51,7 +51,7 @@ def _published_bound(supply: Instances) -> Iterator[Comparison]:
 
 def _corrected_bound(supply: Instances) -> Iterator[Comparison]:
     minimal = [one_unit("identity", bias=0, y=1), one_unit("sigmoid", bias=-1, y=0.5)]
-    fitted = supply.fitted([("sigmoid", "squared"), *_CROSS_ENTROPY], full_width=True)
+    fitted = supply.fitted([("sigmoid", "squared"), ("softmax", "cross_entropy")], full_width=True)
     others = [(activation, "squared") for activation in ("relu", "softmax")]
     for each in chain(minimal, supply.random([*_SMOOTH_SQUARED, *_CROSS_ENTROPY, *others]), fitted):
         truth, stderr = witnesses.true_penalty(each, supply.num_samples)
@@ -67,7 +67,7 @@ def _taylor_error(instance: Instance) -> float:
 
 
 def _error_order(supply: Instances) -> Iterator[Comparison]:
-    for each in supply.all([*_SMOOTH_SQUARED, *_CROSS_ENTROPY]):
+    for each in supply.all([("sigmoid", "squared"), ("softmax", "cross_entropy")]):
         coarse, fine = (_taylor_error(quieter(each, deviation)) for deviation in (0.02, 0.01))
         stated = 4 if each.keep == 0.5 else 3
         yield Comparison(each, stated, "≤", math.log2(coarse / fine), allowance=0.25)

@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dropreg.claims.instances import Instance
@@ -12,9 +13,10 @@ from dropreg.claims.verdicts import Comparison, Result
 _LEGEND = (
     "R is the dropout penalty, f the loss, φ the activation, μ and s² the mean and variance of the "
     "pre-activation, and v = (1 − keep)/keep. Shapes are rows×inputs×outputs. Each data source "
-    "shows its most telling comparison. Proofs are in theory/NAME.md."
+    "shows its comparison nearest to failing, with a standard error (±) if it was sampled, or the "
+    "error that the claim allows (to). Proofs are in theory/NAME.md."
 )
-_WIDTH = 100
+_fill = partial(textwrap.fill, width=98, break_on_hyphens=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +46,7 @@ class Report:
         tally = ", ".join(f"{verdict}: {count}" for verdict, count in counts.items())
         summary = f"{tally}. Surprises: {', '.join(self.surprises) or 'none'}. Seed {self.seed}."
         sections = map(_result_to_text, self.results)
-        return "\n\n".join([textwrap.fill(_LEGEND, _WIDTH), *sections, summary])
+        return "\n\n".join([_fill(_LEGEND), *sections, summary])
 
 
 def _arrays(instance: Instance) -> dict[str, Any]:
@@ -76,22 +78,24 @@ def _result_to_dict(result: Result) -> dict[str, Any]:
 
 
 def _most_telling(result: Result) -> list[Comparison]:
-    """For each data source, enumerated and sampled, the comparison nearest to failing."""
+    """For each data source, the comparison nearest to failing."""
 
     def closeness(each: Comparison) -> tuple[bool, bool, float]:
         relative = each.violation / max(abs(each.left), abs(each.right), 1e-300)
         return each.verdict == "refuted", each.verdict == "inconclusive", relative
 
-    groups: dict[tuple[str, bool], list[Comparison]] = {}
+    groups: dict[str, list[Comparison]] = {}
     for each in result.comparisons:
-        groups.setdefault((each.instance.source, each.stderr > 0), []).append(each)
+        groups.setdefault(each.instance.source, []).append(each)
     return [max(group, key=closeness) for group in groups.values()]
 
 
 def _row(each: Comparison) -> str:
     error = f"± {each.stderr:.1e}" if each.stderr else "exact"
+    if each.allowance:
+        error = f"to {each.allowance:.2g}"
     sides = f"{each.left:>12.6g} {each.relation} {each.right:<12.6g}"
-    return f"  {each.instance!s:<57}{sides} {error:<9} {each.verdict}"
+    return f"  {each.instance!s:<57}{sides} {error:<10} {each.verdict}"
 
 
 def _result_to_text(result: Result) -> str:
@@ -116,7 +120,7 @@ def _result_to_text(result: Result) -> str:
         )
 
     def wrap(texts: list[str]) -> list[str]:
-        return [textwrap.indent(textwrap.fill(text, _WIDTH - 2), "  ") for text in texts]
+        return [textwrap.indent(_fill(text), "  ") for text in texts]
 
     title = f"{claim.name}: {result.verdict} ({expectation})"
     return "\n".join([title, *wrap(before), *map(_row, _most_telling(result)), *wrap(after)])

@@ -3,11 +3,9 @@
 import itertools
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from scipy import special
 
-from dropreg import penalty
 from dropreg.claims.instances import NARROW_WIDTH, Instance
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -64,13 +62,15 @@ def true_penalty(instance: Instance, num_samples: int) -> tuple[float, float]:
     """The penalty and its standard error: by enumeration if narrow, else by plain sampling."""
     if instance.x.shape[1] <= NARROW_WIDTH:
         return float(mean_change(loss(instance), instance).mean()), 0.0
-    estimate = penalty.monte_carlo(
-        jax.random.key(instance.seed),
-        instance.head,
-        instance.x,
-        instance.y,
-        keep=instance.keep,
-        num_samples=num_samples,
-        variance_reduction=False,
+    rng, head, x = np.random.default_rng(instance.seed), instance.head, instance.x
+    function, kernel = loss(instance), head.kernel / instance.keep
+    clean = function(logits(instance))
+    total, squares = np.zeros(len(x)), np.zeros(len(x))
+    for _ in range(num_samples):
+        change = function((x * (rng.random(x.shape) < instance.keep)) @ kernel + head.bias) - clean
+        total += change
+        squares += change**2
+    variances = np.maximum(squares - total**2 / num_samples, 0) / (num_samples - 1)
+    return float(total.mean() / num_samples), float(
+        np.sqrt(variances.mean() / num_samples / len(x))
     )
-    return float(estimate.mean), float(estimate.stderr)

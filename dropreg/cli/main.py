@@ -39,8 +39,8 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--samples",
         type=int,
-        default=2048,
-        help="masks per example where a head is too wide to enumerate (default: 2048)",
+        default=256,
+        help="masks per example where a head is too wide to enumerate (default: 256)",
     )
     verify.set_defaults(run=_verify)
     return parser

@@ -89,7 +89,9 @@ def _covariance_root(covariance: Array) -> Array:
     variance = jnp.diagonal(covariance, axis1=1, axis2=2)[..., None]
     # The covariance is singular when outputs outnumber the inputs that are not zero.
     jitter = 16 * identity.shape[-1] * float(jnp.finfo(covariance.dtype).eps)
-    root = jnp.linalg.cholesky(covariance + identity * jnp.where(variance > 0, jitter * variance, 1))
+    root = jnp.linalg.cholesky(
+        covariance + identity * jnp.where(variance > 0, jitter * variance, 1)
+    )
     return jnp.where(variance > 0, root, 0)
 
 

@@ -22,17 +22,17 @@ _STRENGTH = 1 - 2**-7
 
 
 class Waves(NamedTuple):
-    """For outputs that separate: t, t², and sines and cosines of t = Δ/scale, less their mean.
+    """For outputs that separate: t, t², and sines and cosines of t = gain·Δ, less their mean.
 
-    `scale` is (n, k), `coefficients` is (n, k, features), and `offset`, the mean, is (n,).
+    `gain` is (n, k), `coefficients` is (n, k, features), and `offset`, the mean, is (n,).
     """
 
-    scale: Array
+    gain: Array
     coefficients: Array
     offset: Array
 
     def __call__(self, noise: Array) -> Array:
-        t = noise * (1 / self.scale[..., None])
+        t = noise * self.gain[..., None]
         weights = jnp.moveaxis(self.coefficients, -1, 0)[..., None]
         cosine, sine = cis_remainder(_FREQUENCY * t)
         cosine, sine = cosine + 1, sine + _FREQUENCY * t
@@ -114,7 +114,7 @@ def fit_waves(problem: Problem, noise: str) -> Waves:
     coefficients = _STRENGTH * map_rows(block, problem.mean, scale, problem.y, size=rows)
     offset = coefficients[..., 1] * variance / scale**2
     offset += (coefficients[..., 2:] * wave_means).sum(-1)
-    return Waves(scale, coefficients, offset.sum(1))
+    return Waves(1 / scale, coefficients, offset.sum(1))
 
 
 def _regress(features: Array, values: Array, prior: Array) -> Array:
@@ -144,8 +144,12 @@ def fit_quadratic(problem: Problem, examples: Array, noise: Array) -> Quadratic:
     covariance = problem.covariance(problem.x[examples])
     curvature = _regress(noise, gradient, 4 * covariance) / 2
     slope -= 2 * (curvature * noise.mean(-1, keepdims=True)).sum(1)
-    parts = jnp.stack([(part * noise).sum(1) for part in (slope[..., None], matmul(curvature, noise))], 1)
+    parts = jnp.stack(
+        [(part * noise).sum(1) for part in (slope[..., None], matmul(curvature, noise))], 1
+    )
     misfit = loss - loss.mean(-1, keepdims=True) - parts.sum(1)
-    sizes = _STRENGTH * (1 + _regress(parts, misfit[:, None], jnp.zeros((), loss.dtype)).clip(-1, 1))
+    sizes = _STRENGTH * (
+        1 + _regress(parts, misfit[:, None], jnp.zeros((), loss.dtype)).clip(-1, 1)
+    )
     curvature *= sizes[:, 1:]
     return Quadratic(sizes[:, 0] * slope, curvature, (curvature * covariance).sum((1, 2)))

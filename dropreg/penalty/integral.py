@@ -55,7 +55,9 @@ def _choose_tilt(split: SplitSum, terms: Terms, mean: Array, variance: Array) ->
     tilts = jnp.stack([saddle * 2 ** (1 - rung / 2) for rung in range(12)])
     whole = jnp.floor(tilts)
     tilts = whole + jnp.clip(tilts - whole, 0.25 * jnp.minimum(whole, 1), 0.75)  # off the poles
-    tilts = jnp.concatenate([jnp.zeros_like(mean)[None], tilts, jnp.full_like(mean, _MAX_TILT)[None]])
+    tilts = jnp.concatenate(
+        [jnp.zeros_like(mean)[None], tilts, jnp.full_like(mean, _MAX_TILT)[None]]
+    )
 
     # The integrand is about e^{cμ}·(M(c) − 1 + swing), where swing is the size of M(it) − 1.
     swing = (terms.keep * terms.drop * jnp.minimum(terms.jump**2, 1)).sum(0).clip(1e-30, 1)

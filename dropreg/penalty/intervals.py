@@ -170,7 +170,9 @@ def _range_moments(problem: Problem) -> tuple[Array, Array]:
     kernel = problem.head.kernel
     norms = 2 * ((kernel - kernel.mean(1, keepdims=True)) ** 2).sum(1, keepdims=True)
     second = matmul(problem.x**2, problem.noise_cumulant(2)[:, None] * norms)
-    return second, 3 * second**2 + matmul(problem.x**4, problem.noise_cumulant(4)[:, None] * norms**2)
+    return second, 3 * second**2 + matmul(
+        problem.x**4, problem.noise_cumulant(4)[:, None] * norms**2
+    )
 
 
 def _softmax(problem: Problem) -> Bounds:

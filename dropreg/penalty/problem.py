@@ -45,7 +45,7 @@ class Problem(NamedTuple):
     def noise_cumulant(self, order: int) -> Array:
         """The second, third or fourth cumulant of each unit's multiplier ξ, (d,)."""
         keep, drop = self.keep, self.drop
-        shape = {2: 1, 3: drop - keep, 4: 1 - 6 * keep * drop}[order]
+        shape = {2: jnp.ones_like(keep), 3: drop - keep, 4: 1 - 6 * keep * drop}[order]
         return drop * shape / keep ** (order - 1)
 
     def cumulant(self, order: int) -> Array:

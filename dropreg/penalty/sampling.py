@@ -148,17 +148,12 @@ def _mean_and_variance(values: Array) -> tuple[Array, Array]:
     return values.mean(-1), values.var(-1, ddof=1) / values.shape[-1]
 
 
-def _residuals(problem: Problem, control: Control | None, *run: Array) -> Array:
-    mean, noise, y = run
-    change = problem.loss.value(mean + noise, y) - problem.loss.value(mean, y)
-    if control is None:
-        return change.sum(1)
-    # The control has mean zero, so the gradient is unbiased without it.
-    return change.sum(1) - control(jax.lax.stop_gradient(noise))
+def _changes(problem: Problem, mean: Array, noise: Array, y: Array) -> Array:
+    return (problem.loss.value(mean + noise, y) - problem.loss.value(mean, y)).sum(1)
 
 
-def _take(control: Any, examples: Array) -> Any:
-    return jax.tree.map(lambda leaf: leaf[examples], control)
+def _take(tree: Any, examples: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[examples], tree)
 
 
 def _pilot(key: Array, runs: _Runs) -> tuple[Control, Array]:
@@ -166,11 +161,16 @@ def _pilot(key: Array, runs: _Runs) -> tuple[Control, Array]:
     problem = runs.problem
     waves = fit_waves(problem, runs.noise) if problem.loss.separable else None
 
-    def study(examples: Array, *run: Array) -> tuple[Control, Array]:
-        control = _take(waves, examples) or fit_quadratic(problem, examples, run[1])
-        return control, _residuals(problem, control, *run).std(-1)
+    def study(examples: Array, mean: Array, noise: Array, y: Array) -> tuple[Control, Array, Array]:
+        control = _take(waves, examples) or fit_quadratic(problem, examples, noise)
+        changes = _changes(problem, mean, noise, y)
+        return control, changes.std(-1), (changes - control(noise)).std(-1)
 
-    return runs.map(key, study, jnp.arange(len(problem.x)))
+    control, plain, left = runs.map(key, study, jnp.arange(len(problem.x)))
+    # A control that plainly adds noise, as on a loss that grows exponentially, is switched off.
+    helps = left <= 2 * jnp.maximum(plain, plain.mean())
+    control = jax.tree.map(lambda leaf: jnp.where(helps, leaf.T, 0).T, control)
+    return control, jnp.where(helps, left, plain)
 
 
 def _allocate(deviation: Array, runs_each: int) -> Array:
@@ -197,22 +197,30 @@ def sample_penalty(
     rounds, runs_each, length = _schedule(num_samples)
     problem = problem._replace(keep=_without_gradient(problem.keep))
     still = jax.lax.stop_gradient(problem)
-    pilot_key, key = jax.random.split(key)
 
-    control, counts = None, jnp.full(rows, runs_each)
+    control, counts, examples = (
+        None,
+        jnp.array(runs_each),
+        jnp.arange(rows * runs_each) // runs_each,
+    )
     magnitude = jnp.abs(still.loss.value(still.mean, still.y)).sum(1)
     if variance_reduction:
+        pilot_key, key = jax.random.split(key)
         control, deviation = _pilot(pilot_key, _Runs(still, noise, _run_length(num_samples)))
         counts = _allocate(deviation, runs_each)
+        examples = jnp.repeat(jnp.arange(rows), counts, total_repeat_length=len(examples))
         if isinstance(control, Waves):
             magnitude += jnp.abs(control.coefficients).sum((1, 2))
-    examples = jnp.repeat(jnp.arange(rows), counts, total_repeat_length=rows * runs_each)
     # Examples without noise add exactly nothing, not rounding error.
     share = (still.cumulant(2) != 0).any(1).astype(dtype) / rows
     weights = (share / counts.astype(dtype))[examples]
 
-    def one_block(examples: Array, *run: Array) -> tuple[Array, Array]:
-        return _mean_and_variance(_residuals(problem, _take(control, examples), *run))
+    def one_block(examples: Array, mean: Array, noise: Array, y: Array) -> tuple[Array, Array]:
+        changes = _changes(problem, mean, noise, y)
+        if control is not None:
+            # The control has mean zero, so the gradient is unbiased without it.
+            changes -= _take(control, examples)(jax.lax.stop_gradient(noise))
+        return _mean_and_variance(changes)
 
     def draw(key: Array) -> tuple[Array, Array]:
         means, variances = _Runs(problem, noise, length).map(key, one_block, examples)

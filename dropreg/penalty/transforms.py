@@ -102,7 +102,9 @@ def split_sum(terms: Terms, reach: Array | float) -> SplitSum:
     def line_up() -> Terms:
         place = jnp.where(is_large, jnp.cumsum(is_large, 0) - 1, shape[0] * _GROUP)
         index = place // _GROUP, place % _GROUP, jnp.arange(sums)[None]
-        return jax.tree.map(lambda empty, full: empty.at[index].set(full, mode="drop"), fillers, terms)
+        return jax.tree.map(
+            lambda empty, full: empty.at[index].set(full, mode="drop"), fillers, terms
+        )
 
     return SplitSum(reach, series, jax.lax.cond(groups > 0, line_up, lambda: fillers), groups)
 

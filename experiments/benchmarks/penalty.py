@@ -6,6 +6,7 @@ PyTorch. Its variance is that of plain samples, and ours is the squared standard
 
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -83,12 +84,17 @@ def main() -> None:
         columns = {}
         for reduced in (False, True):
             estimate = partial(penalty.monte_carlo, KEY, head, x, y, variance_reduction=reduced)
-            cold, warm = cold_and_warm(partial(estimate, keep=0.8), repeats=1)
+            cold = seconds(partial(estimate, keep=0.8))
             for keep in KEEPS:
-                took = min(seconds(partial(estimate, keep=keep)) for _ in range(2))
-                columns[reduced, keep] = float(estimate(keep=keep).stderr) ** 2, took
+                start = time.perf_counter()
+                variance = float(estimate(keep=keep).stderr) ** 2
+                warm = time.perf_counter() - start
+                if warm < 0.5:
+                    warm = cold_and_warm(partial(estimate, keep=keep))[1]
+                columns[reduced, keep] = variance, warm
+        peer_cost = {keep: columns[False, keep][0] * 1024 * sample_time for keep in KEEPS}
         cells = [
-            f"{columns[False, keep][0] * 1024 * sample_time / np.prod(columns[reduced, keep]):,.0f}×"
+            f"{peer_cost[keep] / np.prod(columns[reduced, keep]):,.0f}×"
             for reduced in (True, False)
             for keep in KEEPS
         ]

@@ -23,7 +23,9 @@ def cold_and_warm(job: Callable[[], Any], repeats: int = 3) -> tuple[float, floa
 
 def describe_machine(*packages: str) -> str:
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", *packages))
-    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores; {versions}"
+    return (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores; {versions}"
+    )
 
 
 def print_row(*cells: object) -> None:
