@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
-from dropreg.core.head import Head
+from dropreg.core.head import HeadLike
 from dropreg.core.numerics import is_double, matmul, safe_sqrt
 from dropreg.penalty.exact_value import exp_penalties
 from dropreg.penalty.expansions import second_order
@@ -22,13 +22,14 @@ _LOGITS = (-36.0, -16.0, -6.0, -2.0, 0.0, 2.0, 6.0, 16.0, 36.0)
 _SOBOL_POINTS = 2**11
 
 
-def gaussian(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
+def gaussian(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
     """The central-limit approximation: the penalty if z were normal.
 
     It improves as more inputs share the variance, and it is the exact penalty of Gaussian dropout.
     Outputs that separate are integrated by quadrature. Coupled ones, such as softmax, use a fixed
     quasi-random rule that is good to about 1%. Arguments are those of `exact`.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "relu")
     >>> round(float(gaussian(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)), 5)  # s²/2
     0.25

@@ -5,7 +5,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.activations import get_activation
-from dropreg.core.head import Head
+from dropreg.core.head import Head, HeadLike
 from dropreg.penalty import integral
 from dropreg.penalty.enumeration import MAX_WIDTH, mean_over_masks
 from dropreg.penalty.problem import Problem, check_arguments
@@ -20,14 +20,14 @@ TOO_SPREAD = (
 )
 
 
-def exact(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
+def exact(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
     """The penalty, exact up to rounding.
 
     Identity and exp heads have closed forms, and sigmoid and tanh heads an integral, at any width.
     Other heads are summed over all masks, up to 24 inputs; past that this raises.
 
     Args:
-        head: The layer whose inputs are dropped.
+        head: The layer whose inputs are dropped, or a fitted model for its last layer.
         x: Its inputs, (n, d).
         y: Targets, (n, k), or class indices, (n,).
         keep: The probability that an input stays: a scalar, or (d,).

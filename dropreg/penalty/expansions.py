@@ -9,18 +9,19 @@ from jax.typing import ArrayLike
 
 from dropreg.core.activations import get_activation
 from dropreg.core.blocks import BLOCK_ENTRIES, map_rows
-from dropreg.core.head import Head
+from dropreg.core.head import HeadLike
 from dropreg.core.numerics import matmul
 from dropreg.penalty.enumeration import Statistic
 from dropreg.penalty.problem import Problem, check_arguments
 
 
-def taylor(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
+def taylor(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
     """The second-order approximation ½·tr(f″(μ)·Cov z), averaged over examples.
 
     It is exact for a linear head with squared loss. For smooth heads its error is of third order
     in the weights. It does not see ReLU's kink. Arguments are those of `exact`.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
     >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
     0.0625
@@ -28,13 +29,14 @@ def taylor(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
     return check_arguments(head, x, y, keep).run(_taylor)
 
 
-def published_eq19(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
+def published_eq19(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Array:
     """The term mean ‖½φ″(μ)s²‖² that Soumare et al. (2021, eq. 19) publish as an upper bound.
 
     It is *not* a bound on the penalty, nor an approximation of it: see
     theory/taylor-bound-published.md, and use `bounds`. It is the squared second-order inference
     gap, so it depends on neither the loss nor `y`. Arguments are those of `exact`.
 
+    >>> from dropreg import Head
     >>> float(published_eq19(Head(jnp.ones((1, 1))), jnp.ones((1, 1)), jnp.ones((1, 1)), keep=0.5))
     0.0
     """

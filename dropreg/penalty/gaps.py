@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dropreg.core.checks import check_count, check_inputs, check_key
-from dropreg.core.head import Head, check_head
+from dropreg.core.checks import check_count, check_key
+from dropreg.core.head import HeadLike
 from dropreg.penalty.exact_value import TOO_SPREAD, exact_inference_gaps, exact_penalty, method
 from dropreg.penalty.expansions import second_order, second_order_inference_gaps
 from dropreg.penalty.intervals import inference_gap_bounds
-from dropreg.penalty.problem import Problem, check_arguments
+from dropreg.penalty.problem import Problem, check_arguments, head_and_inputs
 from dropreg.penalty.sampling import DEFAULT_SAMPLES, sample_inference_gaps, sample_penalty
 
 
@@ -60,7 +60,7 @@ class InferenceGap(NamedTuple):
 
 
 def l2_gap(
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -78,6 +78,7 @@ def l2_gap(
         key, num_samples: For `penalty.monte_carlo`, where the head has no exact penalty. Without
             a key, such a head is refused.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [0.0]]))
     >>> gap = l2_gap(head, jnp.array([[3.0, 1.0]]), jnp.zeros((1, 1)), keep=0.8)
     >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
@@ -106,7 +107,7 @@ def _l2_gap(problem: Problem, key: Array | None, *, num_samples: int) -> L2Gap:
 
 
 def inference_gap(
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     *,
     keep: ArrayLike,
@@ -117,14 +118,16 @@ def inference_gap(
 
     Arguments are those of `l2_gap`. The gap does not depend on the loss, so there is no `y`.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0]]), jnp.array([-1.0]), "relu")
     >>> gap = inference_gap(head, jnp.ones((1, 1)), keep=0.5)  # z is −1 or 1
     >>> gap.gap.item(), gap.taylor.item(), round(gap.upper.item(), 4)
     (0.5, 0.0, 0.5)
     """
-    head = dataclasses.replace(check_head(head), loss="squared")
-    unused_targets = np.zeros((len(check_inputs(x)), head.kernel.shape[1]), np.float32)
-    return check_arguments(head, x, unused_targets, keep).run(
+    head, inputs = head_and_inputs(head, x)
+    head = dataclasses.replace(head, loss="squared")
+    unused_targets = np.zeros((len(inputs), head.kernel.shape[1]), np.float32)
+    return check_arguments(head, inputs, unused_targets, keep).run(
         _inference_gap,
         None if key is None else check_key(key),
         failure=TOO_SPREAD,

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.activations import get_activation, sigmoid
-from dropreg.core.head import Head
+from dropreg.core.head import HeadLike
 from dropreg.core.numerics import matmul, safe_sqrt
 from dropreg.penalty.exact_value import exact_inference_gaps, exact_penalties
 from dropreg.penalty.expansions import cumulant_term, second_order
@@ -23,12 +23,13 @@ class Bounds(NamedTuple):
     upper: Array
 
 
-def bounds(head: Head, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Bounds:
+def bounds(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> Bounds:
     """A proven interval around the penalty, for every built-in head at any width.
 
     For smooth heads its width is of fourth order in the weights, and the penalty of second.
     Arguments are those of `exact`.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[0.2], [-0.2]]), None, "sigmoid", "cross_entropy")
     >>> lower, upper = bounds(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8)
     >>> print(f"{lower:.6f} {upper:.6f}")

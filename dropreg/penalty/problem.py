@@ -9,8 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dropreg.core.checks import check_finite, check_inputs, check_keep, is_traced, valid_keep
-from dropreg.core.head import Head, check_head, working_dtype
+from dropreg.core.checks import (
+    as_real_array,
+    check_finite,
+    check_inputs,
+    check_keep,
+    is_traced,
+    valid_keep,
+)
+from dropreg.core.head import HasLastLayer, Head, HeadLike, check_head, working_dtype
 from dropreg.core.losses import Loss, get_loss
 from dropreg.core.numerics import matmul
 from dropreg.core.targets import check_targets, dense_targets
@@ -87,9 +94,17 @@ class Arguments(NamedTuple):
         return result
 
 
-def check_arguments(head: Head, x: Any, y: Any, keep: Any) -> Arguments:
+def head_and_inputs(head: HeadLike, x: Any) -> tuple[Head, Any]:
+    if isinstance(head, HasLastLayer):
+        head, x = head.last_layer(x)
     head = check_head(head)
-    x = check_inputs(x, head.kernel.shape[0])
+    return head, check_inputs(x, head.kernel.shape[0])
+
+
+def check_arguments(model: HeadLike, x: Any, y: Any, keep: Any) -> Arguments:
+    head, x = head_and_inputs(model, x)
+    if isinstance(model, HasLastLayer) and np.ndim(y) == head.kernel.shape[1] == 1:
+        y = as_real_array("y", y)[:, None]  # as `fit` took it
     y = check_targets(y, len(x), head.kernel.shape[1], head.activation, head.loss)
     keep = check_keep(keep)
     if keep.shape not in ((), x.shape[1:]):

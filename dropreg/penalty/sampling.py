@@ -15,7 +15,7 @@ from dropreg.core.activations import get_activation
 from dropreg.core.blocks import BLOCK_ENTRIES, even_split, map_rows
 from dropreg.core.checks import as_real_array, check_count, check_key, check_name, is_traced
 from dropreg.core.estimate import Estimate, Sampler, average_rounds
-from dropreg.core.head import Head
+from dropreg.core.head import HeadLike
 from dropreg.core.masks import NOISES, centred_noise, mix_words, random_words
 from dropreg.penalty.controls import Control, Waves, fit_quadratic, fit_waves
 from dropreg.penalty.enumeration import logit_noise
@@ -28,7 +28,7 @@ _RUNS_IN_A_ROUND = 8
 
 def monte_carlo(
     key: Array,
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     y: ArrayLike,
     *,
@@ -52,6 +52,7 @@ def monte_carlo(
         noise: "bernoulli", or "gaussian" for multipliers N(1, (1 − keep)/keep).
         variance_reduction: Subtract control variates, and give noisy examples more masks.
 
+    >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [2.0]]))
     >>> x, y = jnp.ones((1, 2)), jnp.zeros((1, 1))
     >>> estimate = monte_carlo(jax.random.key(0), head, x, y, keep=0.8, rtol=1e-3)

@@ -1,0 +1,1 @@
+"""The two papers' models as Flax modules, and their regularisers."""

@@ -1,0 +1,158 @@
+"""What all models share: named dense layers with Keras's defaults and dropout at a traced rate."""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cache
+from typing import ClassVar, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dropreg.core.checks import check_count, check_name
+from dropreg.core.losses import get_loss
+from dropreg.core.masks import keep_threshold, random_words
+
+INPUT = "input"
+OUTPUT = "output"
+
+
+class Layer(NamedTuple):
+    name: str
+    hidden: bool
+    reads_input: bool
+
+
+class Training(NamedTuple):
+    """Turns on dropout and batch statistics.
+
+    Attributes:
+        key: The source of the masks.
+        keep: By hidden layer's name, or "input", the probability that its units stay.
+        mask: Which rows of the batch are real, (n,).
+    """
+
+    key: Array
+    keep: Mapping[str, Array]
+    mask: Array
+
+
+class Outputs(NamedTuple):
+    """The last layer's input and pre-activation, and a joint autoencoder's reconstruction."""
+
+    features: Array
+    logits: Array
+    reconstruction: Array | None = None
+
+
+@dataclasses.dataclass
+class Wiring:
+    """Builds a model's layers during one pass, and remembers them."""
+
+    training: Training | None
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    input: Array | None = None
+
+    def dropout(self, name: str, x: Array) -> Array:
+        if self.training is None or name not in self.training.keep:
+            return x
+        keep = jnp.asarray(self.training.keep[name], x.dtype)
+        # Numbered by position, so that a layer's masks do not depend on which others drop.
+        words = random_words(jax.random.fold_in(self.training.key, len(self.layers)), x.shape)
+        return x * jnp.where(words <= keep_threshold(keep, 1 - keep), 1 / keep, 0)
+
+    def dense(self, name: str, x: Array, width: int, hidden: bool = False) -> Array:
+        self.layers.append(Layer(name, hidden, x is self.input))
+        glorot = nn.initializers.glorot_uniform()
+        return nn.Dense(width, kernel_init=glorot, param_dtype=x.dtype, name=name)(x)
+
+    def hidden(
+        self, name: str, x: Array, width: int, batch_norm: bool = False, skip: Array | None = None
+    ) -> Array:
+        """Dense, then batch norm, the skip connection, ReLU and dropout."""
+        z = self.dense(name, x, width, hidden=True)
+        if batch_norm:
+            z = nn.BatchNorm(
+                use_running_average=self.training is None,
+                momentum=0.99,
+                epsilon=1e-3,
+                param_dtype=z.dtype,
+                use_fast_variance=False,
+                force_float32_reductions=False,
+                name=f"{name}_norm",
+            )(z, mask=None if self.training is None else self.training.mask[:, None])
+        return self.dropout(name, nn.relu(z if skip is None else z + skip))
+
+    def stack(
+        self, group: str, x: Array, widths: tuple[int, ...], batch_norm: bool = False
+    ) -> Array:
+        for index, width in enumerate(widths):
+            x = self.hidden(f"{group}_{index}", x, width, batch_norm)
+        return x
+
+    def output(self, features: Array, width: int) -> Outputs:
+        return Outputs(features, self.dense(OUTPUT, features, width))
+
+
+class Network(nn.Module):
+    """The base of every model. A subclass declares its fields and implements `wire`.
+
+    `model.init(key, x)` and `model.apply(variables, x)`, which gives logits, work as in any Flax
+    module.
+    """
+
+    # Whether the model rebuilds its input, and whether that is its only target.
+    reconstructs: ClassVar[bool] = False
+    unsupervised: ClassVar[bool] = False
+    # Regularizer fields that belong to the model as published.
+    default_regularizer: ClassVar[Mapping[str, object]] = {}
+
+    def __post_init__(self) -> None:
+        for field in ("hidden", "encoder"):
+            if hasattr(self, field):
+                widths = getattr(self, field)
+                widths = widths if isinstance(widths, list | tuple) else [widths]
+                object.__setattr__(self, field, tuple(check_count(field, w) for w in widths))
+        for field in ("outputs", "width", "depth"):
+            check_count(field, getattr(self, field, 1))
+        activation, loss = self.head_kind
+        check_name("loss", loss, ("squared", "cross_entropy", "poisson"))
+        get_loss(activation, loss)
+        if activation == "softmax" and self.outputs == 1:
+            raise ValueError("softmax needs outputs of at least 2")
+        super().__post_init__()
+
+    @property
+    def head_kind(self) -> tuple[str, str]:
+        """The activation and loss of the last layer."""
+        loss = getattr(self, "loss", "cross_entropy")
+        usual = {"squared": "identity", "poisson": "exp"}.get(loss)
+        usual = usual or ("sigmoid" if self.outputs == 1 else "softmax")
+        return getattr(self, "output_activation", None) or usual, loss
+
+    @property
+    def classifies(self) -> bool:
+        return self.head_kind[0] in ("sigmoid", "softmax")
+
+    def wire(self, wiring: Wiring, x: Array) -> Outputs:
+        raise NotImplementedError
+
+    @nn.compact
+    def forward(self, x: Array, wiring: Wiring) -> Outputs:
+        x = jnp.asarray(x)
+        x = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+        wiring.input = wiring.dropout(INPUT, x)
+        return self.wire(wiring, wiring.input)
+
+    def __call__(self, x: Array, training: Training | None = None) -> Array:
+        return self.forward(x, Wiring(training)).logits
+
+
+@cache
+def layers_of(model: Network) -> tuple[Layer, ...]:
+    wiring = Wiring(None)
+    jax.eval_shape(
+        lambda: model.init(jax.random.key(0), jnp.zeros((1, 1)), wiring, method="forward")
+    )
+    return tuple(wiring.layers)

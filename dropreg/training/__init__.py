@@ -1,0 +1,1 @@
+"""Jitted training: a pure step, and fitting, sweeps and cross-validation over it."""

@@ -1,0 +1,68 @@
+"""Saving a run between epochs, so that it can resume to the same result."""
+
+import dataclasses
+import json
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from dropreg.training import storage
+from dropreg.training.epoch import Progress
+from dropreg.training.history import Log
+
+# Saving takes at most about this share of the time.
+_TIME_SHARE = 0.1
+
+
+def fingerprint(tree: Any) -> int:
+    """A checksum of the shapes, types and contents of a tree's arrays."""
+    checksum = 0
+    for leaf in map(np.asarray, jax.tree.leaves(tree)):
+        checksum = zlib.crc32(f"{leaf.shape}{leaf.dtype}".encode(), checksum)
+        for rows in np.array_split(np.atleast_1d(leaf), 1 + leaf.nbytes // 2**24):
+            checksum = zlib.crc32(rows.tobytes(), checksum)
+    return checksum
+
+
+class Checkpoint:
+    """One file, tied to one run by `identity`: what the result depends on, by name."""
+
+    def __init__(self, path: storage.PathLike, identity: dict[str, Any]) -> None:
+        self._path = Path(path)
+        self._identity = json.loads(json.dumps(identity, default=str))
+        self._due = 0.0
+
+    def restore(self, progress: Progress, log: Log, epochs: int) -> tuple[Progress, Log]:
+        if not self._path.exists():
+            return progress, log
+        header, arrays = storage.read(self._path, "checkpoint")
+        changed = [
+            name for name, value in self._identity.items() if header["identity"][name] != value
+        ]
+        leaves, structure = jax.tree.flatten(progress)
+        saved = [arrays[str(index)] for index in range(len(arrays))]
+        if not changed and [(a.shape, a.dtype) for a in saved] != [
+            (a.shape, a.dtype) for a in leaves
+        ]:
+            changed = ["optimizer"]
+        log = Log(**header["log"])
+        if log.epochs > epochs:
+            changed.append(f"epochs (it has run {log.epochs})")
+        if changed:
+            raise ValueError(
+                f"checkpoint {self._path} belongs to a run that differs in {', '.join(changed)}; "
+                "delete it or name another file"
+            )
+        return jax.device_put(structure.unflatten(saved)), log
+
+    def save(self, progress: Progress, log: Log, last: bool) -> None:
+        start = time.monotonic()
+        if last or start >= self._due:
+            arrays = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(progress))}
+            header = {"identity": self._identity, "log": dataclasses.asdict(log)}
+            storage.write(self._path, "checkpoint", header, arrays)
+            self._due = start + (time.monotonic() - start) / _TIME_SHARE

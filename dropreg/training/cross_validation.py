@@ -1,0 +1,182 @@
+"""Cross-validation of many settings, with nothing fitted to the held-out rows."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from sklearn import model_selection
+
+from dropreg.core.activations import get_activation
+from dropreg.core.checks import check_count, check_key
+from dropreg.core.losses import get_loss
+from dropreg.core.targets import dense_targets
+from dropreg.training.cohorts import make_cohorts, make_runs
+from dropreg.training.fitted import class_indices
+from dropreg.training.fitting import check_data, check_settings, check_standardize
+from dropreg.training.loop import Job, Outcome, Split, Workspace, run_jobs
+from dropreg.training.scaling import Standardize
+from dropreg.training.setting import Setting
+from dropreg.training.step import model_targets
+
+# Early stopping watches one part in this many of each fold's training rows.
+_STOPPING_PARTS = 5
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """One setting's results on held-out rows. What a diverged fold would have given is NaN.
+
+    Attributes:
+        setting: The setting.
+        fold: The fold in which each row was held out, (n,).
+        outputs: Each row's probabilities or regression values from that fold's model, (n, k).
+        loss: The mean held-out data loss of each fold.
+        accuracy: Likewise, for classifiers; else None.
+        histories: Each fold's training history.
+        diverged_at: For each fold, the epoch or None.
+        path: "row_space" or "direct".
+    """
+
+    setting: Setting
+    fold: np.ndarray
+    outputs: np.ndarray
+    loss: np.ndarray
+    accuracy: np.ndarray | None
+    histories: list[dict[str, np.ndarray]]
+    diverged_at: list[int | None]
+    path: str
+
+    def __repr__(self) -> str:
+        accuracy = "" if self.accuracy is None else f", accuracy {self.accuracy.mean():.4f}"
+        return f"<CrossValidation: {len(self.loss)} folds, loss {self.loss.mean():.4g}{accuracy}>"
+
+
+def assign_folds(
+    seed: int, rows: int, folds: int, classes: np.ndarray | None, groups: np.ndarray | None
+) -> np.ndarray:
+    """A fold for each row, balancing the classes and keeping each group whole."""
+    check_count("folds", folds, minimum=2)
+    units, name = (rows, "rows") if groups is None else (len(np.unique(groups)), "groups")
+    if units < folds:
+        raise ValueError(f"{folds} folds need at least {folds} {name}, but there are {units}")
+    if classes is not None:
+        labels, counts = np.unique(classes, return_counts=True)
+        if counts.min() < folds:
+            raise ValueError(
+                f"class {labels[counts.argmin()]} has {counts.min()} rows, too few for {folds} folds"
+            )
+    kind = ("" if classes is None else "Stratified") + ("" if groups is None else "Group") + "KFold"
+    splitter = getattr(model_selection, kind)(folds, shuffle=True, random_state=seed)
+    fold = np.empty(rows, int)
+    for index, (_, held_out) in enumerate(splitter.split(fold, classes, groups)):
+        fold[held_out] = index
+    if len(np.unique(fold)) < folds:
+        raise ValueError(f"the groups are too uneven to fill {folds} folds")
+    return fold
+
+
+def cross_validate(
+    key: Array,
+    settings: Iterable[Setting],
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    folds: int = 5,
+    groups: ArrayLike | None = None,
+    standardize: bool | Standardize = False,
+    progress: bool | None = None,
+) -> list[CrossValidation]:
+    """Sweeps the settings on each fold, and returns one result for each setting.
+
+    Folds are stratified for classifiers. Scaling is fitted to each fold's training rows, and early
+    stopping watches a fifth of them. The best of these scores is optimistic, as it is a maximum.
+
+    Args:
+        key, settings, x, y, standardize, progress: As for `sweep`, with a single key.
+        folds: How many.
+        groups: A label for each row, such as a family. Rows that share one stay in the same fold.
+    """
+    runs = make_runs([check_key(key)], check_settings(settings))
+    scaler = check_standardize(standardize)
+    inputs, targets = check_data(runs, x, y, scaler)
+    if targets is None:
+        raise ValueError("y: cross-validation needs targets")
+    if groups is not None and np.shape(groups) != (len(inputs),):
+        raise ValueError(f"groups must have shape ({len(inputs)},), got {np.shape(groups)}")
+    classes = _classes(runs[0].setting, targets)
+    group_labels = None if groups is None else np.asarray(groups)
+    seed = int(np.random.default_rng(runs[0].seed).integers(2**31))
+    fold = assign_folds(seed, len(inputs), folds, classes, group_labels)
+
+    def stopping_split(train: np.ndarray) -> Split:
+        subsets = (None if each is None else each[train] for each in (classes, group_labels))
+        watched = assign_folds(seed, len(train), _STOPPING_PARTS, *subsets) == 0
+        return Split(train[~watched], train[watched])
+
+    cohorts = make_cohorts(runs, *inputs.shape)
+    jobs, held_out = [], {}
+    for index in range(folds):
+        train, test = np.flatnonzero(fold != index), np.flatnonzero(fold == index)
+        # Without scaling, one row space serves every fold: it is only a change of basis.
+        if scaler or index == 0:
+            workspace = Workspace(inputs, targets, scaler, train)
+        for cohort in cohorts:
+            stops = cohort.runs[0].setting.patience is not None
+            jobs.append(
+                Job(cohort, workspace, stopping_split(train) if stops else Split(train, test))
+            )
+            held_out[id(jobs[-1])] = test
+
+    def finish(job: Job, outcome: Outcome) -> tuple[np.ndarray, Any, str]:
+        return outcome.logits(held_out[id(job)]), outcome.log, outcome.path
+
+    batches = run_jobs(jobs, finish, progress)
+    return [
+        _summarise(run.setting, fold, targets, [each[run] for each in batches if run in each])
+        for run in runs
+    ]
+
+
+def _classes(setting: Setting, y: np.ndarray) -> np.ndarray | None:
+    if not setting.model.classifies:
+        return None
+    if y.ndim == 1:
+        return y.astype(int)
+    single_label = setting.model.head_kind[0] == "softmax" or y.shape[1] == 1
+    return class_indices(setting.model, y - 0.5) if single_label else None
+
+
+@jax.jit(static_argnums=0)
+def _score(kind: tuple[str, str], logits: Array, y: Array) -> tuple[Array, Array, Array]:
+    y = dense_targets(y.astype(logits.dtype), logits.shape[1], *kind)
+    return get_activation(kind[0]).value(logits), get_loss(*kind).value(logits, y).sum(1), y
+
+
+def _summarise(setting: Setting, fold: np.ndarray, y: np.ndarray, parts: list) -> CrossValidation:
+    model = setting.model
+    fold_logits, logs, paths = zip(*parts, strict=True)
+    logits = np.empty((len(fold), model.outputs), fold_logits[0].dtype)
+    for index, (values, log) in enumerate(zip(fold_logits, logs, strict=True)):
+        logits[fold == index] = values if log.usable else np.nan
+    outputs, losses, dense = jax.device_get(
+        _score(model.head_kind, logits, model_targets(model, y, len(y)))
+    )
+
+    def by_fold(values: np.ndarray) -> np.ndarray:
+        return np.bincount(fold, np.where(np.isnan(losses), np.nan, values)) / np.bincount(fold)
+
+    hits = class_indices(model, logits) == class_indices(model, dense - 0.5)
+    return CrossValidation(
+        setting,
+        fold,
+        outputs,
+        by_fold(losses),
+        by_fold(hits.reshape(len(y), -1).mean(1)) if model.classifies else None,
+        [log.history() for log in logs],
+        [log.diverged_at for log in logs],
+        paths[0],
+    )

@@ -1,0 +1,163 @@
+"""A trained model: predicting with it, measuring it, saving it."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax import Array
+from jax.typing import ArrayLike
+
+from dropreg.core.activations import get_activation
+from dropreg.core.checks import check_inputs, check_name
+from dropreg.core.head import Head
+from dropreg.networks.models import MODELS
+from dropreg.networks.network import OUTPUT, Network, Outputs, Wiring, layers_of
+from dropreg.networks.regularizer import Regularizer
+from dropreg.training import storage
+from dropreg.training.history import usable
+from dropreg.training.scaling import Scaling, check_values, scale, slices
+
+_PLAIN_FIELDS = "options", "path", "path_reason", "diverged_at", "best_epoch"
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _forward(
+    model: Network, field: str, variables: Any, scaling: Scaling | None, x: Array
+) -> Array:
+    x = scale(x, scaling, jax.tree.leaves(variables["params"])[0].dtype)
+    outputs = model.apply(variables, x, Wiring(None), method="forward")
+    assert isinstance(outputs, Outputs)
+    return getattr(outputs, field)
+
+
+def forward(model: Network, field: str, variables: Any, scaling: Scaling | None, x: Any) -> Array:
+    """One field of the model's `Outputs` without dropout, a block of rows at a time."""
+    variables = jax.device_put(variables)
+    blocks = slices(len(x), max(x.shape[1], 1024))
+    return jnp.concatenate([_forward(model, field, variables, scaling, x[rows]) for rows in blocks])
+
+
+def class_indices(model: Network, logits: Any) -> Any:
+    if model.head_kind[0] == "softmax":
+        return logits.argmax(-1)
+    labels = (logits > 0).astype(np.int32)
+    return labels[..., 0] if logits.shape[-1] == 1 else labels
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fitted:
+    """The result of `fit`. It can stand for a `Head` in the penalty and gap functions.
+
+    Attributes:
+        model: The Flax module.
+        variables: Its full-size variables. They expect inputs after `scaling`.
+        scaling: The centring and scaling fitted to the training rows, or None.
+        regularizer: The regularisers that were asked for.
+        options: The optimiser, learning rate and the like.
+        history: By name, one value for each epoch.
+        path: "row_space" or "direct".
+        path_reason: Why.
+        diverged_at: The epoch in which training blew up, or None. Epochs count from 1.
+        best_epoch: Under early stopping, the epoch whose variables these are.
+    """
+
+    model: Network
+    variables: dict[str, Any]
+    scaling: Scaling | None
+    regularizer: Regularizer
+    options: dict[str, Any]
+    history: dict[str, np.ndarray]
+    path: str
+    path_reason: str
+    diverged_at: int | None = None
+    best_epoch: int | None = None
+
+    def __repr__(self) -> str:
+        losses = self.history["loss"]
+        end = (
+            f"diverged in epoch {self.diverged_at}"
+            if self.diverged_at
+            else f"loss {losses[-1]:.4g}"
+        )
+        return (
+            f"<Fitted {type(self.model).__name__}: {len(losses)} epochs, {end}, {self.path} path>"
+        )
+
+    @property
+    def num_features(self) -> int:
+        return len(self.variables["params"][layers_of(self.model)[0].name]["kernel"])
+
+    def _forward(self, field: str, x: ArrayLike) -> Array:
+        if not usable(self.diverged_at, self.best_epoch):
+            raise ValueError(f"this model's training diverged in epoch {self.diverged_at}")
+        x = check_inputs(x, self.num_features)
+        check_values("x", x, self.scaling.missing if self.scaling else None)
+        return forward(self.model, field, self.variables, self.scaling, x)
+
+    def logits(self, x: ArrayLike) -> Array:
+        """The last layer's pre-activations, (n, k)."""
+        return self._forward("logits", x)
+
+    def outputs(self, x: ArrayLike) -> Array:
+        """The last layer's activations, (n, k): probabilities, or regression values."""
+        return get_activation(self.model.head_kind[0]).value(self.logits(x))
+
+    def predict(self, x: ArrayLike) -> Array:
+        """Class indices, or regression values. A model with one output gives (n,)."""
+        if self.model.classifies:
+            return class_indices(self.model, self.logits(x))
+        outputs = self.outputs(x)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def last_layer(self, x: ArrayLike) -> tuple[Head, Array]:
+        """The output layer as a `Head`, and its inputs on `x` without dropout."""
+        if self.model.unsupervised:
+            raise ValueError("an Autoencoder has no output layer with targets to measure")
+        layer = self.variables["params"][OUTPUT]
+        head = Head(layer["kernel"], layer["bias"], *self.model.head_kind)
+        return head, self._forward("features", x)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Writes one file, atomically, that `dropreg.load` opens."""
+        storage.write(path, "model", *self.pack())
+
+    def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        name = type(self.model).__name__
+        if MODELS.get(name) is not type(self.model):
+            raise TypeError(f"only dropreg's own models can be saved, not {name}")
+        fields = [field.name for field in dataclasses.fields(self.model)]
+        header = {field: getattr(self, field) for field in _PLAIN_FIELDS} | {
+            "model": name,
+            "architecture": {
+                f: getattr(self.model, f) for f in fields if f not in ("parent", "name")
+            },
+            "regularizer": self.regularizer.given(),
+            "missing": self.scaling.missing if self.scaling else None,
+        }
+        tree = {"variables": self.variables}
+        if self.scaling:
+            tree["scaling"] = {"offset": self.scaling.offset, "factor": self.scaling.factor}
+        history = {f"history/{name}": values for name, values in self.history.items()}
+        return header, flatten_dict(tree, sep="/") | history
+
+    @staticmethod
+    def unpack(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Fitted":
+        tree = unflatten_dict(arrays, sep="/")
+        check_name("model", header["model"], MODELS)
+        return Fitted(
+            MODELS[header["model"]](**header["architecture"]),
+            tree["variables"],
+            Scaling(**tree["scaling"], missing=header["missing"]) if "scaling" in tree else None,
+            Regularizer(**header["regularizer"]),
+            history=flatten_dict(tree["history"], sep="/"),
+            **{field: header[field] for field in _PLAIN_FIELDS},
+        )
+
+
+def load(path: storage.PathLike) -> Fitted:
+    """Opens a file written by `Fitted.save`. No code in the file is run."""
+    return Fitted.unpack(*storage.read(path, "model"))

@@ -1,0 +1,150 @@
+"""`fit` and `sweep`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from dropreg.core.checks import check_inputs, check_key
+from dropreg.networks.network import Network
+from dropreg.training.checkpoint import Checkpoint, fingerprint
+from dropreg.training.cohorts import Run, make_cohorts, make_runs
+from dropreg.training.fitted import Fitted
+from dropreg.training.loop import Job, Monitor, Split, Workspace, run_jobs
+from dropreg.training.scaling import Standardize, check_values
+from dropreg.training.setting import Setting
+from dropreg.training.step import model_targets
+from dropreg.training.storage import PathLike
+
+Validation = tuple[ArrayLike, ArrayLike | None]
+
+
+def fit(
+    key: Array,
+    model: Network,
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    validation: Validation | None = None,
+    standardize: bool | Standardize = False,
+    monitor: Monitor | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Fitted:
+    """Trains a model.
+
+    Args:
+        key: Sets the initial weights, the order of rows and the masks.
+        model: One of dropreg's models.
+        x: Inputs, (n, d). They stay in their own type, so int8 genotypes take a byte each.
+        y: Class indices, (n,), or targets, (n, k). None for an `Autoencoder`.
+        validation: Held-out (x, y), measured after each epoch.
+        standardize: Centre and scale inputs by the training rows, now and when predicting.
+        monitor: Called after each epoch with the model so far; the numbers in the mapping that it
+            returns are added to the history.
+        checkpoint: A file to save to between epochs, and to resume from if it exists.
+        progress: Show a bar; by default, only on a terminal.
+        **options: Fields of `Setting`, such as regularizer, optimizer, learning_rate and epochs.
+
+    >>> from dropreg import LogisticRegression
+    >>> x = np.linspace(-1, 1, 40)[:, None]
+    >>> fitted = fit(jax.random.key(0), LogisticRegression(), x, x[:, 0] > 0, learning_rate=1.0)
+    >>> fitted.predict([[-0.5], [0.5]]).tolist()
+    [0, 1]
+    """
+    (run,) = make_runs([check_key(key)], [Setting(model, **options)])
+    (job,) = _jobs([run], x, y, validation, standardize)
+    if checkpoint is not None:
+        summary = {name: value for name, value in run.setting.summary().items() if name != "epochs"}
+        identity = summary | {
+            "key": run.seed,
+            "model": repr(model),
+            "regularizer": sorted(run.setting.regularizer.strengths(model).items()),
+            "init": fingerprint(getattr(run.setting.init, "variables", run.setting.init)),
+            "data": fingerprint((job.workspace.x, job.workspace.y, job.split)),
+            "standardize": check_standardize(standardize),
+            "path": job.cohort.path,
+        }
+        job = job._replace(checkpoint=Checkpoint(checkpoint, identity))
+    jobs = [job._replace(monitor=monitor)]
+    return run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)[0][run]
+
+
+def sweep(
+    key: Array,
+    settings: Iterable[Setting],
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    validation: Validation | None = None,
+    standardize: bool | Standardize = False,
+    progress: bool | None = None,
+) -> list[Fitted]:
+    """Trains many settings side by side. Each result equals its own `fit`, up to rounding.
+
+    Args:
+        key: One key for all settings, or an array of keys to try each setting under.
+        settings: Those that differ only in numbers share one compiled program.
+        x, y, validation, standardize, progress: As for `fit`.
+
+    Returns:
+        One result for each setting, in order. With several keys, each setting's are adjacent.
+    """
+    several = np.ndim(key) > (1 if getattr(key, "dtype", None) == np.uint32 else 0)
+    runs = make_runs(
+        [check_key(each) for each in (key if several else [key])], check_settings(settings)
+    )
+    jobs = _jobs(runs, x, y, validation, standardize)
+    batches = run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)
+    results = {run: fitted for batch in batches for run, fitted in batch.items()}
+    return [results[run] for run in runs]
+
+
+def check_settings(settings: Iterable[Setting]) -> list[Setting]:
+    listed = list(settings) if isinstance(settings, Iterable) else []
+    if not listed or not all(isinstance(setting, Setting) for setting in listed):
+        raise TypeError("settings must be a list of at least one dropreg.Setting")
+    return listed
+
+
+def check_standardize(standardize: bool | Standardize) -> Standardize | None:
+    if isinstance(standardize, Standardize):
+        return standardize
+    if not isinstance(standardize, bool):
+        raise TypeError(f"standardize must be a bool or a dropreg.Standardize, got {standardize!r}")
+    return Standardize() if standardize else None
+
+
+def check_data(
+    runs: list[Run], x: Any, y: Any, standardize: Standardize | None, prefix: str = ""
+) -> tuple[np.ndarray, np.ndarray | None]:
+    x = np.asarray(check_inputs(x, argument=f"{prefix}x"))
+    check_values(f"{prefix}x", x, standardize.code if standardize else None)
+    for model in {run.setting.model for run in runs}:
+        model_targets(model, y, len(x), f"{prefix}y")
+    return x, None if y is None else np.asarray(y)
+
+
+def _jobs(
+    runs: list[Run], x: Any, y: Any, validation: Validation | None, standardize: bool | Standardize
+) -> list[Job]:
+    scaler = check_standardize(standardize)
+    x, y = check_data(runs, x, y, scaler)
+    split = Split(np.arange(len(x)), None)
+    if validation is not None:
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise TypeError("validation must be a pair (x, y)")
+        check_inputs(validation[0], x.shape[1], "validation x")
+        more_x, more_y = check_data(runs, *validation, scaler, "validation ")
+        if np.shape(y)[1:] != np.shape(more_y)[1:]:
+            raise ValueError(f"validation y has shape {np.shape(more_y)}, unlike y's {np.shape(y)}")
+        split = split._replace(validation=np.arange(len(x), len(x) + len(more_x)))
+        x, y = jax.tree.map(lambda *parts: np.concatenate(parts), (x, y), (more_x, more_y))
+    elif any(run.setting.patience for run in runs):
+        raise ValueError("patience needs validation=(x, y)")
+    workspace = Workspace(x, y, scaler, split.train)
+    return [Job(cohort, workspace, split) for cohort in make_cohorts(runs, *x.shape)]

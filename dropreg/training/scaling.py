@@ -1,0 +1,115 @@
+"""Centring and scaling, applied a block at a time so that inputs can stay one byte each."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.blocks import even_split
+from dropreg.core.checks import check_finite, is_traced
+from dropreg.core.numerics import matmul
+
+# Entries that are converted to floating point at once.
+_BLOCK_ENTRIES = 2**23
+
+
+def slices(length: int, other: int) -> list[slice]:
+    """Blocks along one axis of a matrix whose other axis has length `other`."""
+    _, size = even_split(length, _BLOCK_ENTRIES // other)
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def float_type(x: Any) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if x.dtype == np.float64 else "f"))
+
+
+def _is_missing(x: Any, missing: str | int | None) -> Any:
+    return x != x if missing == "nan" else x == missing
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """(x − offset)·factor for each column, with missing entries at 0, which is their mean."""
+
+    offset: Any
+    factor: Any
+    missing: str | int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def columns(self, block: slice) -> "Scaling":
+        return Scaling(self.offset[block], self.factor[block], self.missing)
+
+
+def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
+    if scaling is None:
+        return x.astype(dtype)
+    scaled = (x.astype(dtype) - scaling.offset[None].astype(dtype)) * scaling.factor[None].astype(
+        dtype
+    )
+    return (
+        scaled if scaling.missing is None else jnp.where(_is_missing(x, scaling.missing), 0, scaled)
+    )
+
+
+def check_values(argument: str, x: Any, missing: str | int | None) -> None:
+    """Refuses infinities, and NaN unless it marks a missing entry."""
+    if missing != "nan" or is_traced(x):
+        check_finite(argument, x)
+    elif any(np.isinf(x[rows]).any() for rows in slices(*x.shape)):
+        raise ValueError(f"{argument} holds infinity")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Standardize:
+    """Centre each column and divide it by a power of its deviation, both from training rows only.
+
+    Attributes:
+        power: 1 gives unit variance, 0 only centres, and ½ lies between.
+        missing: NaN, or an integer code such as −127. Such entries get their column's mean.
+    """
+
+    power: float = 1.0
+    missing: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.power <= 1:
+            raise ValueError(f"power must lie in [0, 1], got {self.power}")
+        if self.missing is not None and not (math.isnan(self.missing) or self.missing % 1 == 0):
+            raise ValueError(f"missing must be NaN or a whole number, got {self.missing}")
+
+    @property
+    def code(self) -> str | int | None:
+        """`missing` in a form that equals itself, as NaN does not."""
+        if self.missing is None:
+            return None
+        return "nan" if math.isnan(self.missing) else int(self.missing)
+
+    def fit(self, x: Any, rows: np.ndarray) -> Scaling:
+        weights = np.bincount(rows, minlength=len(x)).astype(float_type(x))
+        blocks = [
+            jax.device_get(_moments(x[:, columns], weights, self.code))
+            for columns in slices(x.shape[1], len(x))
+        ]
+        mean, deviation = np.concatenate(blocks, axis=1)
+        # A column that never varies in training must not act when it does later.
+        factor = np.where(deviation > 0, np.where(deviation > 0, deviation, 1) ** -self.power, 0)
+        return Scaling(mean, factor, self.code)
+
+
+@partial(jax.jit, static_argnums=2)
+def _moments(x: Array, weights: Array, missing: str | int | None) -> Array:
+    counted = jnp.broadcast_to(weights[:, None] > 0, x.shape)
+    if missing is not None:
+        counted &= ~_is_missing(x, missing)
+    values = x.astype(weights.dtype)
+    # Measured from one of its own values, a constant column has a deviation of exactly 0.
+    anchor = jnp.where(counted, values, -jnp.inf).max(0, keepdims=True)
+    count = jnp.maximum(matmul(weights, counted.astype(weights.dtype)), 1)
+    shift = matmul(weights, jnp.where(counted, values - anchor, 0)) / count
+    variance = matmul(weights, jnp.where(counted, values - anchor - shift[None], 0) ** 2) / count
+    return jnp.stack([jnp.nan_to_num(anchor[0], neginf=0) + shift, jnp.sqrt(variance)])

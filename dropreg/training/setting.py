@@ -1,0 +1,97 @@
+"""Everything that defines one training run, apart from its data and its key."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import optax
+
+from dropreg.core.checks import check_count, check_name, is_traced
+from dropreg.networks.network import Network
+from dropreg.networks.regularizer import Regularizer, Strengths
+from dropreg.training.optimizers import DEFAULT_LEARNING_RATES
+
+LEARNING_RATE, MOMENTUM = ("learning_rate", ""), ("momentum", "")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setting:
+    """A model and how to train it. `fit` takes these fields as keywords, and `sweep` a list.
+
+    Attributes:
+        model: One of dropreg's models.
+        regularizer: Its regularisers.
+        optimizer: "sgd", "adam", or any optax transformation.
+        learning_rate: 0.01 for SGD and 0.001 for Adam by default. An optax transformation has its
+            own, and this one then only scales `weight_decay`.
+        momentum: For SGD.
+        epochs: The most passes over the data.
+        batch_size: Rows in a step. The last batch of an epoch may be shorter.
+        patience: Stop after this many epochs without a lower validation loss, and return the
+            weights that had the lowest.
+        shuffle: Visit rows in a new order each epoch.
+        init: A fitted model or Flax variables. Layers of the same name start from its weights.
+        row_space: Allow the row-space path, where it is exact.
+    """
+
+    model: Network
+    _: dataclasses.KW_ONLY
+    regularizer: Regularizer = Regularizer()
+    optimizer: str | optax.GradientTransformation = "sgd"
+    learning_rate: float | None = None
+    momentum: float = 0.0
+    epochs: int = 100
+    batch_size: int = 32
+    patience: int | None = None
+    shuffle: bool = True
+    init: Any = dataclasses.field(default=None, repr=False)
+    row_space: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Network):
+            raise TypeError(
+                f"model must be one of dropreg's models, such as MLP; got {self.model!r}"
+            )
+        if not isinstance(self.regularizer, Regularizer):
+            raise TypeError(f"regularizer must be a dropreg.Regularizer, got {self.regularizer!r}")
+        for field in ("epochs", "batch_size"):
+            check_count(field, getattr(self, field))
+        if self.patience is not None:
+            check_count("patience", self.patience)
+        rate = self.learning_rate
+        if callable(rate):
+            raise TypeError("learning_rate is a number; for a schedule pass an optax optimizer")
+        if rate is not None and not is_traced(rate) and not 0 < rate < np.inf:
+            raise ValueError(f"learning_rate must be positive and finite, got {rate}")
+        if not is_traced(self.momentum) and not 0 <= self.momentum < 1:
+            raise ValueError(f"momentum must lie in [0, 1), got {self.momentum}")
+
+        numbers = self.numbers()
+        if MOMENTUM in numbers and self.optimizer != "sgd":
+            raise ValueError("momentum applies only to optimizer='sgd'")
+        decays = any(field == "weight_decay" for field, _ in numbers)
+        if not isinstance(self.optimizer, optax.GradientTransformation):
+            check_name("optimizer", self.optimizer, DEFAULT_LEARNING_RATES)
+        elif decays != (rate is not None):
+            raise ValueError(
+                "an optax optimizer has its own learning rate; give learning_rate with it only, "
+                "and always, to scale weight_decay"
+            )
+
+    def numbers(self) -> Strengths:
+        """What is traced, so that settings which differ only in these share a compiled program."""
+        numbers = self.regularizer.strengths(self.model)
+        default = DEFAULT_LEARNING_RATES.get(str(self.optimizer), 0.0)
+        numbers[LEARNING_RATE] = default if self.learning_rate is None else self.learning_rate
+        if is_traced(self.momentum) or self.momentum:
+            numbers[MOMENTUM] = self.momentum
+        return numbers
+
+    def summary(self) -> dict[str, Any]:
+        """The options as plain values, to be saved with the result."""
+        fields = "momentum", "epochs", "batch_size", "patience", "shuffle"
+        named = isinstance(self.optimizer, str)
+        return {field: getattr(self, field) for field in fields} | {
+            "optimizer": self.optimizer if named else "optax",
+            "learning_rate": self.numbers()[LEARNING_RATE] if named else self.learning_rate,
+        }

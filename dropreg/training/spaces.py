@@ -1,0 +1,164 @@
+"""The coordinates that training runs in: the inputs' own, or those of their row space.
+
+The second is derived in theory/row-space.md.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax import Array
+
+from dropreg.core.blocks import even_split
+from dropreg.core.numerics import matmul
+from dropreg.networks.network import INPUT, Network, layers_of
+from dropreg.networks.regularizer import map_kernels
+from dropreg.training.scaling import Scaling, float_type, scale, slices
+from dropreg.training.setting import Setting
+
+# The Gram matrix of this many rows takes 3.2 GB in float64.
+MAX_ROWS = 20_000
+_PANEL_ROWS = 256
+
+
+def choose_path(setting: Setting, rows: int, features: int) -> tuple[str, str]:
+    """Either "row_space" or "direct", and the reason."""
+    numbers = setting.numbers()
+    first_layers = [layer.name for layer in layers_of(setting.model) if layer.reads_input]
+    obstacles = {
+        "row_space=False was given": not setting.row_space,
+        f"{features} features do not outnumber {rows} rows": features <= rows,
+        f"the Gram matrix of more than {MAX_ROWS} rows is too large": rows > MAX_ROWS,
+        "only SGD is known to commute with rotations of the input": setting.optimizer != "sgd",
+        "L1 on the first layer does not commute with rotations of the input": any(
+            ("l1", name) in numbers for name in first_layers
+        ),
+        "input dropout does not commute with rotations of the input": ("keep", INPUT) in numbers,
+        "the decoder has an output for each feature": setting.model.reconstructs,
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            return "direct", reason
+    return (
+        "row_space",
+        f"{features} features outnumber {rows} rows, and every update is exact there",
+    )
+
+
+class Direct:
+    """The inputs as they are, scaled a batch at a time."""
+
+    def __init__(self, x: Any, scaling: Scaling | None) -> None:
+        self.inputs, self.scaling = jax.device_put((x, scaling))
+
+    def enter(self, model: Network, variables: Any) -> Any:
+        return variables
+
+
+@partial(jax.jit, static_argnums=2)
+def _gram_panels(x: Array, scaling: Scaling | None, dtype: Any) -> list[Array]:
+    """The lower triangle of x·xᵀ in horizontal strips, at little over half the full cost."""
+    x = scale(x, scaling, dtype)
+    _, size = even_split(len(x), _PANEL_ROWS)
+    return [matmul(x[top : top + size], x[: top + size].T) for top in range(0, len(x), size)]
+
+
+@jax.jit
+def _times_kernel(x: Array, scaling: Scaling | None, kernel: Array) -> Array:
+    return matmul(scale(x, scaling, kernel.dtype), kernel)
+
+
+@jax.jit
+def _combine_rows(x: Array, scaling: Scaling | None, weights: Array) -> Array:
+    return matmul(weights.T, scale(x, scaling, weights.dtype))
+
+
+def _factor(gram: np.ndarray, rounding: float) -> np.ndarray:
+    """A Cholesky factor, after raising the diagonal just past the Gram matrix's rounding error."""
+    diagonal = gram.diagonal().copy()
+    if not np.isfinite(diagonal).all():
+        raise ValueError("x is too large: its squares overflow; pass standardize=True")
+    diagonal[diagonal == 0] = diagonal.max() * rounding or 1e-30
+    while True:
+        np.fill_diagonal(gram, diagonal * (1 + rounding))
+        try:
+            return scipy.linalg.cholesky(gram, lower=True, check_finite=False)
+        except np.linalg.LinAlgError:
+            rounding *= 4
+
+
+class RowSpace:
+    """Coordinates in an orthonormal basis Q of the rows, and one more for all that is outside it.
+
+    With x·xᵀ = L·Lᵀ the rows' coordinates are L, and Q = xᵀL⁻ᵀ is never formed.
+    """
+
+    scaling = None
+
+    def __init__(self, x: Any, scaling: Scaling | None) -> None:
+        self._dtype = float_type(x)
+        self._blocks = [
+            (columns, x[:, columns], scaling and scaling.columns(columns))
+            for columns in slices(x.shape[1], len(x))
+        ]
+        gram = np.zeros((len(x), len(x)))
+        for _, block, block_scaling in self._blocks:
+            for panel in _gram_panels(block, block_scaling, self._dtype):
+                height, width = panel.shape
+                gram[width - height : width, :width] += np.asarray(panel)
+        self._root = _factor(gram, float(np.finfo(self._dtype).eps))
+        self.inputs = jax.device_put(np.pad(self._root.astype(self._dtype), [(0, 0), (0, 1)]))
+
+    def _solve(self, values: Any, transpose: bool) -> np.ndarray:
+        return scipy.linalg.solve_triangular(
+            self._root, np.asarray(values, float), trans=transpose, lower=True, check_finite=False
+        )
+
+    def _reduce(self, kernel: np.ndarray) -> np.ndarray:
+        products = sum(
+            np.asarray(_times_kernel(block, scaling, kernel[columns]), float)
+            for columns, block, scaling in self._blocks
+        )
+        inside = self._solve(products, transpose=False)
+        squared_norms = np.einsum("ij,ij->j", kernel, kernel, dtype=float)
+        # The last coordinate also records how far training rescales the unit, so it must not be 0.
+        floor = np.finfo(self._dtype).eps * squared_norms
+        outside = np.sqrt(np.maximum(squared_norms - (inside**2).sum(0), floor))
+        return np.vstack([inside, outside]).astype(self._dtype)
+
+    def _lift(self, kernel: np.ndarray, start: np.ndarray, entered: np.ndarray) -> np.ndarray:
+        growth = kernel[-1] / np.where(entered[-1] > 0, entered[-1], 1)
+        change = kernel[:-1].astype(float) - growth * entered[:-1].astype(float)
+        weights = jnp.asarray(self._solve(change, transpose=True), self._dtype)
+        lifted = start * growth
+        for columns, block, scaling in self._blocks:
+            lifted[columns] += np.asarray(_combine_rows(block, scaling, weights)).T
+        return lifted
+
+    def enter(self, model: Network, variables: Any) -> Any:
+        return _map_first_layers(model, lambda _, kernel: self._reduce(kernel), variables)
+
+    def leave(self, model: Network, variables: Any, start: Any, entered: Any) -> Any:
+        """Full-size variables, given the full-size `start` and what `enter` made of it."""
+
+        def lift(name: str, kernel: np.ndarray) -> np.ndarray:
+            origins = (np.asarray(tree["params"][name]["kernel"]) for tree in (start, entered))
+            with np.errstate(all="ignore"):  # a run that diverged is reported as such
+                return self._lift(kernel, *origins)
+
+        return _map_first_layers(model, lift, variables)
+
+
+def _map_first_layers(model: Network, function: Any, variables: Any) -> Any:
+    first = {layer.name for layer in layers_of(model) if layer.reads_input}
+    params = map_kernels(
+        variables["params"],
+        lambda name, kernel: function(name, np.asarray(kernel)) if name in first else kernel,
+    )
+    return variables | {"params": params}
+
+
+Space = Direct | RowSpace

@@ -1,0 +1,173 @@
+"""One training step, as a pure function."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from dropreg.core.checks import as_real_array, check_finite, check_inputs, check_key, valid_keep
+from dropreg.core.losses import get_loss
+from dropreg.core.targets import check_targets, dense_targets
+from dropreg.networks.network import INPUT, Network, Training, Wiring
+from dropreg.networks.regularizer import Regularizer, Strengths, constrain, decay, penalties
+from dropreg.training.optimizers import get_optimizer
+from dropreg.training.setting import LEARNING_RATE, MOMENTUM, Setting
+
+Metrics = dict[str, Array]
+
+
+class State(NamedTuple):
+    """Flax variables ("params", and "batch_stats" under batch norm) and the optimiser's state."""
+
+    variables: dict[str, Any]
+    optimizer: Any
+
+
+def model_targets(model: Network, y: Any, rows: int, argument: str = "y") -> Any:
+    """Checked targets. Unlike a head, a regression model with one output takes them as (n,)."""
+    if model.unsupervised != (y is None):
+        need = "takes no targets" if model.unsupervised else "needs targets"
+        raise ValueError(f"{argument}: {type(model).__name__} {need}")
+    if y is None:
+        return None
+    y = as_real_array(argument, y)
+    if y.ndim == 1 and model.outputs == 1 and not model.classifies:
+        y = y[:, None]
+    return check_targets(y, rows, model.outputs, *model.head_kind, argument)
+
+
+def measure(
+    model: Network, variables: Any, x: Array, y: Any, mask: Array, training: Training | None = None
+) -> tuple[Metrics, Any]:
+    """Means over the real rows of a batch, and the new batch statistics."""
+    outputs, statistics = model.apply(
+        variables, x, Wiring(training), method="forward", mutable=["batch_stats"]
+    )
+    z, rows = outputs.logits, {}
+    if model.unsupervised:
+        rows["loss"] = ((z - x) ** 2).mean(1)
+    else:
+        y = y.reshape(-1, 1) if z.shape[1] == 1 else y
+        y = dense_targets(y.astype(z.dtype), z.shape[1], *model.head_kind)
+        rows["loss"] = get_loss(*model.head_kind).value(z, y).sum(1)
+    if model.head_kind[0] == "sigmoid":
+        rows["accuracy"] = ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
+    elif model.head_kind[0] == "softmax":
+        rows["accuracy"] = (z.argmax(1) == y.argmax(1)).astype(z.dtype)
+    if outputs.reconstruction is not None:
+        rows["reconstruction"] = ((outputs.reconstruction - x) ** 2).mean(1)
+    share = mask.astype(z.dtype) / mask.sum().astype(z.dtype)
+    return {name: (share * values).sum() for name, values in rows.items()}, statistics
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A setting as a pytree: the structure is static and the numbers are traced."""
+
+    numbers: Strengths
+    model: Network = dataclasses.field(metadata={"static": True})
+    optimizer: Any = dataclasses.field(metadata={"static": True})
+
+    def _prepare(self, params: Any) -> tuple[Strengths, optax.GradientTransformationExtraArgs]:
+        dtype = jax.tree.leaves(params)[0].dtype
+        numbers = {place: jnp.asarray(value, dtype) for place, value in self.numbers.items()}
+        return numbers, get_optimizer(self.optimizer, numbers[LEARNING_RATE], numbers.get(MOMENTUM))
+
+    def start(self, variables: Any) -> State:
+        return State(variables, self._prepare(variables["params"])[1].init(variables["params"]))
+
+    def step(
+        self, key: Array, state: State, x: Array, y: Any, mask: Array
+    ) -> tuple[State, Metrics]:
+        params = state.variables["params"]
+        numbers, optimizer = self._prepare(params)
+        keep = {layer: value for (field, layer), value in numbers.items() if field == "keep"}
+
+        def objective(params: Any) -> tuple[Array, tuple[Metrics, Any]]:
+            variables = state.variables | {"params": params}
+            metrics, statistics = measure(
+                self.model, variables, x, y, mask, Training(key, keep, mask)
+            )
+            metrics |= penalties(params, numbers)
+            total = metrics["loss"] + metrics["l1"] + metrics["l2"]
+            if ("gamma", INPUT) in numbers:
+                total += numbers["gamma", INPUT] * metrics["reconstruction"]
+            return total, (metrics, statistics)
+
+        (value, (metrics, statistics)), gradients = jax.value_and_grad(objective, has_aux=True)(
+            params
+        )
+        updates, optimizer_state = optimizer.update(
+            gradients,
+            state.optimizer,
+            params,
+            value=value,
+            grad=gradients,
+            value_fn=lambda params: objective(params)[0],
+        )
+        params = optax.apply_updates(decay(params, numbers, numbers[LEARNING_RATE]), updates)
+        variables = state.variables | statistics | {"params": constrain(params, numbers)}
+        return State(variables, optimizer_state), metrics
+
+
+@jax.jit
+def _checked_step(recipe: Recipe, key: Array, state: State, x: Array, y: Any, mask: Array) -> Any:
+    dtype = jax.tree.leaves(state.variables["params"])[0].dtype
+    valid = jnp.array(True)
+    for (field, _), value in recipe.numbers.items():
+        valid &= valid_keep(value) if field == "keep" else jnp.asarray(value, dtype) >= 0
+    # Padding may hold anything, and a bad traced number must not pass for a good one.
+    first = mask.argmax()
+    x, y = jax.tree.map(lambda rows: jnp.where(mask, rows.T, rows[first][..., None]).T, (x, y))
+    return recipe.step(key, state, jnp.where(valid, x.astype(dtype), jnp.nan), y, mask)
+
+
+def make_step(
+    model: Network,
+    *,
+    regularizer: Regularizer | None = None,
+    optimizer: str | optax.GradientTransformation = "sgd",
+    learning_rate: float | None = None,
+    momentum: float = 0.0,
+) -> tuple[Callable[[Any], State], Callable[..., tuple[State, Metrics]]]:
+    """The pure functions under `fit`, for a loop of your own. Options are those of `Setting`.
+
+    Returns `start(variables)`, which gives a state, and `step(key, state, x, y, mask=None)`, which
+    gives the next state and the batch's metrics before the update. `mask` marks the real rows of a
+    padded batch.
+
+    >>> from dropreg import LinearRegression
+    >>> model, key, x = LinearRegression(), jax.random.key(0), jnp.ones((4, 2))
+    >>> start, step = make_step(model, learning_rate=0.1)
+    >>> state = start(model.init(key, x))
+    >>> for _ in range(20):
+    ...     state, metrics = step(key, state, x, jnp.full(4, 3.0))
+    >>> bool(metrics["loss"] < 1e-6)
+    True
+    """
+    setting = Setting(
+        model,
+        regularizer=regularizer or Regularizer(),
+        optimizer=optimizer,
+        learning_rate=learning_rate,
+        momentum=momentum,
+    )
+    recipe = Recipe(setting.numbers(), model, optimizer)
+
+    def step(key: Array, state: State, x: Any, y: Any = None, mask: Any = None) -> Any:
+        x = check_inputs(x)
+        if mask is None:
+            check_finite("x", x)
+            mask = np.ones(len(x), bool)
+        elif np.shape(mask) != (len(x),):
+            raise ValueError(f"mask must have shape ({len(x)},), got {np.shape(mask)}")
+        y = model_targets(model, y, len(x))
+        return _checked_step(recipe, check_key(key), state, x, y, jnp.asarray(mask, bool))
+
+    return recipe.start, step
