@@ -46,6 +46,11 @@ class Outputs(NamedTuple):
     reconstruction: Array | None = None
 
 
+def _dot(x: Array, kernel: Array, *_: object, **__: object) -> Array:
+    # As a vector, a single column gets a layout that is twice as fast in a sweep.
+    return (x @ kernel[:, 0])[..., None] if kernel.shape[1] == 1 else x @ kernel
+
+
 @dataclasses.dataclass
 class Wiring:
     """Builds a model's layers during one pass, and remembers them."""
@@ -65,7 +70,10 @@ class Wiring:
     def dense(self, name: str, x: Array, width: int, hidden: bool = False) -> Array:
         self.layers.append(Layer(name, hidden, x is self.input))
         glorot = nn.initializers.glorot_uniform()
-        return nn.Dense(width, kernel_init=glorot, param_dtype=x.dtype, name=name)(x)
+        layer = nn.Dense(
+            width, kernel_init=glorot, param_dtype=x.dtype, dot_general=_dot, name=name
+        )
+        return layer(x)
 
     def hidden(
         self, name: str, x: Array, width: int, batch_norm: bool = False, skip: Array | None = None

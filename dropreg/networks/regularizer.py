@@ -122,6 +122,15 @@ def _select(field: str, setting: Mapping[str, Any], layers: list[Layer]) -> dict
     return by_group | {name: setting[name] for name in groups if name in setting}
 
 
+@jax.custom_jvp
+def _abs(x: Array) -> Array:
+    """With gradient 0 at 0, so that L1 leaves a zero weight alone."""
+    return jnp.abs(x)
+
+
+_abs.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
+
+
 def penalties(params: Any, strengths: Strengths) -> dict[str, Array]:
     """The L1 and L2 terms of the loss."""
     dtype = jax.tree.leaves(params)[0].dtype
@@ -129,9 +138,7 @@ def penalties(params: Any, strengths: Strengths) -> dict[str, Array]:
     for (field, layer), strength in strengths.items():
         if field in totals:
             kernel = params[layer]["kernel"]
-            # Unlike abs, this has gradient 0 at 0.
-            other = jax.lax.stop_gradient(jnp.sign(kernel)) if field == "l1" else kernel
-            totals[field] += strength * (kernel * other).sum()
+            totals[field] += strength * (_abs(kernel) if field == "l1" else kernel**2).sum()
     return totals
 
 

@@ -88,7 +88,7 @@ def make_cohorts(runs: Sequence[Run], rows: int, features: int) -> list[Cohort]:
             )
             for place in places:
                 values = [numbers[run].get(place, OFF.get(place[0], 0.0)) for run in cohort.places]
-                cohort.recipes.numbers[place] = jnp.asarray(np.array(values, float))
+                cohort.recipes.numbers[place] = jax.device_put(np.array(values, float))
             cohorts.append(cohort)
     return cohorts
 

@@ -67,7 +67,7 @@ def assign_folds(
         labels, counts = np.unique(classes, return_counts=True)
         if counts.min() < folds:
             raise ValueError(
-                f"class {labels[counts.argmin()]} has {counts.min()} rows, too few for {folds} folds"
+                f"class {labels[counts.argmin()]} has only {counts.min()} rows for {folds} folds"
             )
     kind = ("" if classes is None else "Stratified") + ("" if groups is None else "Group") + "KFold"
     splitter = getattr(model_selection, kind)(folds, shuffle=True, random_state=seed)
@@ -88,6 +88,7 @@ def cross_validate(
     folds: int = 5,
     groups: ArrayLike | None = None,
     standardize: bool | Standardize = False,
+    curves: bool = False,
     progress: bool | None = None,
 ) -> list[CrossValidation]:
     """Sweeps the settings on each fold, and returns one result for each setting.
@@ -99,6 +100,7 @@ def cross_validate(
         key, settings, x, y, standardize, progress: As for `sweep`, with a single key.
         folds: How many.
         groups: A label for each row, such as a family. Rows that share one stay in the same fold.
+        curves: Also measure the held-out rows after each epoch, for the histories.
     """
     runs = make_runs([check_key(key)], check_settings(settings))
     scaler = check_standardize(standardize)
@@ -127,12 +129,19 @@ def cross_validate(
         for cohort in cohorts:
             stops = cohort.runs[0].setting.patience is not None
             jobs.append(
-                Job(cohort, workspace, stopping_split(train) if stops else Split(train, test))
+                Job(
+                    cohort,
+                    workspace,
+                    stopping_split(train) if stops else Split(train, test if curves else None),
+                )
             )
             held_out[id(jobs[-1])] = test
 
     def finish(job: Job, outcome: Outcome) -> tuple[np.ndarray, Any, str]:
-        return outcome.logits(held_out[id(job)]), outcome.log, outcome.path
+        # Padded to the largest fold, so that all share one compiled program.
+        rows = held_out[id(job)]
+        logits = outcome.logits(np.resize(rows, np.bincount(fold).max()))[: len(rows)]
+        return logits, outcome.log, outcome.path
 
     batches = run_jobs(jobs, finish, progress)
     return [

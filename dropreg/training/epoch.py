@@ -48,9 +48,10 @@ class Progress(NamedTuple):
 def _fold_batches(
     visit: Callable[..., tuple[Any, Metrics]], carry: Any, data: Data, batches: Batches, dtype: Any
 ) -> tuple[Any, Metrics, Metrics]:
-    """Calls `visit(carry, index, x, y, mask)`; also gives the mean metrics, and the first batch's."""
+    """Calls `visit(carry, index, x, y, mask)`; adds the mean and the first metrics."""
     size = batches.rows.shape[1]
 
+    @jax.jit  # so that finding the metrics' names does not trace the step twice
     def visit_batch(index: Array, carry: Any) -> tuple[Any, Metrics, Array]:
         rows = batches.rows[index]
         mask = index * size + jnp.arange(size, dtype=jnp.int32) < batches.count

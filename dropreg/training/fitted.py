@@ -38,7 +38,8 @@ def forward(model: Network, field: str, variables: Any, scaling: Scaling | None,
     """One field of the model's `Outputs` without dropout, a block of rows at a time."""
     variables = jax.device_put(variables)
     blocks = slices(len(x), max(x.shape[1], 1024))
-    return jnp.concatenate([_forward(model, field, variables, scaling, x[rows]) for rows in blocks])
+    parts = [_forward(model, field, variables, scaling, x[rows]) for rows in blocks]
+    return jnp.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def class_indices(model: Network, logits: Any) -> Any:

@@ -24,8 +24,6 @@ from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
 Result = TypeVar("Result")
 Monitor = Callable[[Fitted], Mapping[str, Any]]
 
-_VALIDATION_ENTRIES = 2**18
-
 
 class Split(NamedTuple):
     """Row numbers. Other rows of the data are neither trained on nor watched."""
@@ -127,8 +125,7 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     batch_size = min(setting.batch_size, total)
     validation = None
     if split.validation is not None:
-        size = min(max(_VALIDATION_ENTRIES // data.x.shape[1], 32), 256, total)
-        validation = jax.device_put(Batches.of(split.validation, size, total))
+        validation = jax.device_put(Batches.of(split.validation, batch_size, total))
     drivers = cohort.places[:1] if cohort.one_key else cohort.places
     keys = jnp.stack([run.key for run in drivers])
 

@@ -15,7 +15,7 @@ from dropreg.core.checks import check_finite, is_traced
 from dropreg.core.numerics import matmul
 
 # Entries that are converted to floating point at once.
-_BLOCK_ENTRIES = 2**23
+_BLOCK_ENTRIES = 2**21
 
 
 def slices(length: int, other: int) -> list[slice]:

@@ -36,7 +36,7 @@ class Setting:
 
     model: Network
     _: dataclasses.KW_ONLY
-    regularizer: Regularizer = Regularizer()
+    regularizer: Regularizer = dataclasses.field(default_factory=Regularizer)
     optimizer: str | optax.GradientTransformation = "sgd"
     learning_rate: float | None = None
     momentum: float = 0.0

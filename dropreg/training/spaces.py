@@ -3,17 +3,13 @@
 The second is derived in theory/row-space.md.
 """
 
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jax import Array
 
-from dropreg.core.blocks import even_split
-from dropreg.core.numerics import matmul
 from dropreg.networks.network import INPUT, Network, layers_of
 from dropreg.networks.regularizer import map_kernels
 from dropreg.training.scaling import Scaling, float_type, scale, slices
@@ -21,7 +17,8 @@ from dropreg.training.setting import Setting
 
 # The Gram matrix of this many rows takes 3.2 GB in float64.
 MAX_ROWS = 20_000
-_PANEL_ROWS = 256
+# Blocks whose products are summed in float32 before they join the float64 total.
+_BLOCKS_IN_A_SUM = 32
 
 
 def choose_path(setting: Setting, rows: int, features: int) -> tuple[str, str]:
@@ -58,22 +55,7 @@ class Direct:
         return variables
 
 
-@partial(jax.jit, static_argnums=2)
-def _gram_panels(x: Array, scaling: Scaling | None, dtype: Any) -> list[Array]:
-    """The lower triangle of x·xᵀ in horizontal strips, at little over half the full cost."""
-    x = scale(x, scaling, dtype)
-    _, size = even_split(len(x), _PANEL_ROWS)
-    return [matmul(x[top : top + size], x[: top + size].T) for top in range(0, len(x), size)]
-
-
-@jax.jit
-def _times_kernel(x: Array, scaling: Scaling | None, kernel: Array) -> Array:
-    return matmul(scale(x, scaling, kernel.dtype), kernel)
-
-
-@jax.jit
-def _combine_rows(x: Array, scaling: Scaling | None, weights: Array) -> Array:
-    return matmul(weights.T, scale(x, scaling, weights.dtype))
+_scale = jax.jit(scale, static_argnums=2)
 
 
 def _factor(gram: np.ndarray, rounding: float) -> np.ndarray:
@@ -99,18 +81,26 @@ class RowSpace:
     scaling = None
 
     def __init__(self, x: Any, scaling: Scaling | None) -> None:
-        self._dtype = float_type(x)
-        self._blocks = [
-            (columns, x[:, columns], scaling and scaling.columns(columns))
-            for columns in slices(x.shape[1], len(x))
-        ]
-        gram = np.zeros((len(x), len(x)))
-        for _, block, block_scaling in self._blocks:
-            for panel in _gram_panels(block, block_scaling, self._dtype):
-                height, width = panel.shape
-                gram[width - height : width, :width] += np.asarray(panel)
-        self._root = _factor(gram, float(np.finfo(self._dtype).eps))
+        self._x, self._scaling, self._dtype = x, scaling, float_type(x)
+        self._root = _factor(self._gram(), float(np.finfo(self._dtype).eps))
         self.inputs = jax.device_put(np.pad(self._root.astype(self._dtype), [(0, 0), (0, 1)]))
+
+    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        for columns in slices(*self._x.shape[::-1]):
+            scaling = self._scaling and self._scaling.columns(columns)
+            yield columns, np.asarray(_scale(self._x[:, columns], scaling, self._dtype))
+
+    def _gram(self) -> np.ndarray:
+        """The lower triangle of x·xᵀ. BLAS computes one triangle at half the cost; XLA cannot."""
+        add_products = scipy.linalg.get_blas_funcs("syrk", dtype=self._dtype)
+        total = np.zeros((len(self._x),) * 2, order="F")
+        recent = np.zeros_like(total, self._dtype)
+        for count, (_, block) in enumerate(self._blocks(), 1):
+            add_products(1.0, block.T, 1.0, recent, trans=True, lower=True, overwrite_c=True)
+            if count % _BLOCKS_IN_A_SUM == 0:
+                total += recent
+                recent.fill(0)
+        return total + recent
 
     def _solve(self, values: Any, transpose: bool) -> np.ndarray:
         return scipy.linalg.solve_triangular(
@@ -118,10 +108,9 @@ class RowSpace:
         )
 
     def _reduce(self, kernel: np.ndarray) -> np.ndarray:
-        products = sum(
-            np.asarray(_times_kernel(block, scaling, kernel[columns]), float)
-            for columns, block, scaling in self._blocks
-        )
+        products = np.zeros((len(self._x), kernel.shape[1]))
+        for columns, block in self._blocks():
+            products += block @ kernel[columns]
         inside = self._solve(products, transpose=False)
         squared_norms = np.einsum("ij,ij->j", kernel, kernel, dtype=float)
         # The last coordinate also records how far training rescales the unit, so it must not be 0.
@@ -132,10 +121,10 @@ class RowSpace:
     def _lift(self, kernel: np.ndarray, start: np.ndarray, entered: np.ndarray) -> np.ndarray:
         growth = kernel[-1] / np.where(entered[-1] > 0, entered[-1], 1)
         change = kernel[:-1].astype(float) - growth * entered[:-1].astype(float)
-        weights = jnp.asarray(self._solve(change, transpose=True), self._dtype)
+        weights = self._solve(change, transpose=True).astype(self._dtype)
         lifted = start * growth
-        for columns, block, scaling in self._blocks:
-            lifted[columns] += np.asarray(_combine_rows(block, scaling, weights)).T
+        for columns, block in self._blocks():
+            lifted[columns] += block.T @ weights
         return lifted
 
     def enter(self, model: Network, variables: Any) -> Any:
