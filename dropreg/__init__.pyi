@@ -2,6 +2,8 @@ from . import penalty as penalty
 from .claims.catalogue import verify as verify
 from .core.estimate import Estimate as Estimate
 from .core.head import Head as Head
+from .data.dataset import Dataset as Dataset
+from .data.dataset import read as read
 from .networks.models import MLP as MLP
 from .networks.models import Autoencoder as Autoencoder
 from .networks.models import BasicNetwork as BasicNetwork
@@ -18,6 +20,12 @@ from .penalty.gaps import InferenceGap as InferenceGap
 from .penalty.gaps import L2Gap as L2Gap
 from .penalty.gaps import inference_gap as inference_gap
 from .penalty.gaps import l2_gap as l2_gap
+from .studies.applying import gap as gap
+from .studies.applying import predict as predict
+from .studies.estimator import DropoutClassifier as DropoutClassifier
+from .studies.selection import compare as compare
+from .studies.selection import train as train
+from .studies.study import Study as Study
 from .training.cross_validation import CrossValidation as CrossValidation
 from .training.cross_validation import cross_validate as cross_validate
 from .training.fitted import Fitted as Fitted

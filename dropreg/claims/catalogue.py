@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import jax
 import numpy as np
-from tqdm import tqdm
 
 from dropreg.claims import inference, linear, nonlinear
 from dropreg.claims.instances import Instances
 from dropreg.claims.report import Report
 from dropreg.claims.verdicts import Claim, Result
 from dropreg.core.checks import check_count, check_name
+from dropreg.core.progress import progress_bar
 
 CLAIMS = {claim.name: claim for module in (linear, nonlinear, inference) for claim in module.CLAIMS}
 _THREADS = 3
@@ -46,9 +46,7 @@ def verify(
     # Most of the time goes to compiling, which threads can share out.
     with ThreadPoolExecutor(_THREADS) as pool:
         jobs = [pool.submit(_check, CLAIMS[name], seed, num_samples) for name in names]
-        bar = tqdm(
-            as_completed(jobs), "verify", len(jobs), False, disable=not progress, unit="claim"
-        )
+        bar = progress_bar(progress, iterable=as_completed(jobs), total=len(jobs), unit="claim")
         try:
             results = {result.name: result for result in (job.result() for job in bar)}
         finally:

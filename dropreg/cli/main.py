@@ -1,57 +1,113 @@
-"""Argument parsing and exit statuses. JAX loads only once a command runs."""
+"""Running a command: its output and its exit status. JAX loads only once one runs."""
 
-import argparse
 import json
+import re
 import sys
+import warnings
+from argparse import Namespace
 from collections.abc import Sequence
-from importlib.metadata import version
+from typing import Any
 
 import dropreg
+from dropreg.cli import arguments
+
+_FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")
 
 
-def _verify(options: argparse.Namespace) -> int:
+def _given(options: Namespace, names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+
+
+def _say(*lines: object) -> None:
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)
+
+
+def _show(options: Namespace, as_json: Any, as_text: object) -> None:
+    print(json.dumps(as_json, indent=2) if options.json else as_text)
+
+
+def _verify(options: Namespace) -> int:
     report = dropreg.verify(
         options.claims, seed=options.seed, num_samples=options.samples, progress=True
     )
-    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    _show(options, report.to_dict(), report)
     return 1 if report.surprises else 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dropreg", description=dropreg.__doc__)
-    parser.add_argument("--version", action="version", version=version("dropreg"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def _study(options: Namespace) -> int:
+    from dropreg.studies.study import check_folder, unused_folder
 
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--seed", type=int, default=0, help="random seed (default: 0)")
-    shared.add_argument("--json", action="store_true", help="print the results as JSON")
+    if options.out:
+        check_folder(options.out, options.overwrite)
+    data = dropreg.read(options.file, options.target, **_given(options, arguments.READING))
+    _say(data)
+    settings = _given(options, arguments.TRAINING)
+    if strengths := _given(options, arguments.REGULARIZERS):
+        settings["regularizer"] = dropreg.Regularizer(**strengths)
+    study = getattr(dropreg, options.command)(data, seed=options.seed, progress=True, **settings)
+    folder = options.out or unused_folder(f"dropreg-{options.command}")
+    # The numbers come first, so that they survive a failure to save.
+    _show(options, study.to_dict() | {"out": str(folder)}, study)
+    study.save(folder, overwrite=options.overwrite)
+    _say(f"Saved the model, results and pictures to {folder}")
+    return 0
 
-    verify = commands.add_parser(
-        "verify",
-        parents=[shared],
-        help="check theorems about dropout numerically",
-        description="Check theorems about dropout on random heads and on heads fitted to real "
-        "data. The exit status is 1 only if a verdict contradicts the claim's proof.",
+
+def _predict(options: Namespace) -> int:
+    settings = _given(options, arguments.APPLYING)
+    predictions = dropreg.predict(options.model, options.file, progress=True, **settings)
+    _say(*predictions.notes)
+    if options.json:
+        _show(options, predictions.to_dict(), None)
+        return 0
+    frame = predictions.to_frame()
+    for column in ("id", "class"):  # so that a spreadsheet shows them and does not run them
+        frame[column] = ["'" + cell if _FORMULA.match(cell) else cell for cell in frame[column]]
+    frame.to_csv(sys.stdout, index=False, float_format="%.6g", lineterminator="\n")
+    return 0
+
+
+def _gap(options: Namespace) -> int:
+    _say("Measuring...")
+    found = dropreg.gap(options.model, options.file, **_given(options, arguments.APPLYING))
+    _say(*found["notes"])
+
+    def error(name: str) -> str:
+        return f" ± {found[name]:.1g}" if found[name] else " (exact)"
+
+    text = (
+        f"Dropout before the last layer at keep {found['keep']:g}, on {found['samples']} samples\n"
+        f"penalty          {found['penalty']:>11.5g}{error('stderr')}\n"
+        f"  plain L2       {found['l2']:>11.5g} at λ = {found['strength']:.4g}\n"
+        f"  anisotropy     {found['anisotropy']:>11.5g}\n"
+        f"  nonlinearity   {found['nonlinearity']:>11.5g}\n"
+        f"gap to L2        {found['l2_gap']:>11.5g}\n"
+        f"inference gap    {found['inference_gap']:>11.5g}{error('inference_gap_stderr')}, "
+        "the mean change in the predicted class's probability\n"
+        f"  Taylor term    {found['inference_gap_taylor']:>11.5g}"
     )
-    verify.add_argument(
-        "claims", nargs="*", metavar="CLAIM", help="such as linear-closed-form (default: all)"
-    )
-    verify.add_argument(
-        "--samples",
-        type=int,
-        default=256,
-        help="masks per example where a head is too wide to enumerate (default: 256)",
-    )
-    verify.set_defaults(run=_verify)
-    return parser
+    _show(options, found, text)
+    return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+_COMMANDS = {
+    "verify": _verify,
+    "train": _study,
+    "compare": _study,
+    "predict": _predict,
+    "gap": _gap,
+}
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    options = arguments.parser().parse_args(words)
     try:
-        return options.run(options)
-    except ValueError as error:
-        print(f"dropreg: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"dropreg: warning: {message}")
+            return _COMMANDS[options.command](options)
+    except (ValueError, OSError, FloatingPointError) as error:
+        _say(f"dropreg: {error}")
         return 2
     except KeyboardInterrupt:
         return 130

@@ -30,12 +30,12 @@ class Training(NamedTuple):
     Attributes:
         key: The source of the masks.
         keep: By hidden layer's name, or "input", the probability that its units stay.
-        mask: Which rows of the batch are real, (n,).
+        mask: Which rows of the batch are real, (n,); or None to leave batch norm frozen.
     """
 
     key: Array
     keep: Mapping[str, Array]
-    mask: Array
+    mask: Array | None
 
 
 class Outputs(NamedTuple):
@@ -81,15 +81,16 @@ class Wiring:
         """Dense, then batch norm, the skip connection, ReLU and dropout."""
         z = self.dense(name, x, width, hidden=True)
         if batch_norm:
+            mask = self.training.mask if self.training else None
             z = nn.BatchNorm(
-                use_running_average=self.training is None,
+                use_running_average=mask is None,
                 momentum=0.99,
                 epsilon=1e-3,
                 param_dtype=z.dtype,
                 use_fast_variance=False,
                 force_float32_reductions=False,
                 name=f"{name}_norm",
-            )(z, mask=None if self.training is None else self.training.mask[:, None])
+            )(z, mask=None if mask is None else mask[:, None])
         return self.dropout(name, nn.relu(z if skip is None else z + skip))
 
     def stack(

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +13,11 @@ from dropreg.core.activations import get_activation
 from dropreg.core.checks import check_count, check_key
 from dropreg.core.losses import get_loss
 from dropreg.core.targets import dense_targets
-from dropreg.training.cohorts import make_cohorts, make_runs
+from dropreg.training.cohorts import make_runs
 from dropreg.training.fitted import class_indices
 from dropreg.training.fitting import check_data, check_settings, check_standardize
-from dropreg.training.loop import Job, Outcome, Split, Workspace, run_jobs
+from dropreg.training.holdout import HeldOut, Trial, hold_out
+from dropreg.training.loop import Split
 from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
 from dropreg.training.step import model_targets
@@ -67,7 +67,8 @@ def assign_folds(
         labels, counts = np.unique(classes, return_counts=True)
         if counts.min() < folds:
             raise ValueError(
-                f"class {labels[counts.argmin()]} has only {counts.min()} rows for {folds} folds"
+                f"class {labels[counts.argmin()].item()!r} has only {counts.min()} rows for "
+                f"{folds} folds"
             )
     kind = ("" if classes is None else "Stratified") + ("" if groups is None else "Group") + "KFold"
     splitter = getattr(model_selection, kind)(folds, shuffle=True, random_state=seed)
@@ -119,34 +120,15 @@ def cross_validate(
         watched = assign_folds(seed, len(train), _STOPPING_PARTS, *subsets) == 0
         return Split(train[~watched], train[watched])
 
-    cohorts = make_cohorts(runs, *inputs.shape)
-    jobs, held_out = [], {}
-    for index in range(folds):
-        train, test = np.flatnonzero(fold != index), np.flatnonzero(fold == index)
-        # Without scaling, one row space serves every fold: it is only a change of basis.
-        if scaler or index == 0:
-            workspace = Workspace(inputs, targets, scaler, train)
-        for cohort in cohorts:
-            stops = cohort.runs[0].setting.patience is not None
-            jobs.append(
-                Job(
-                    cohort,
-                    workspace,
-                    stopping_split(train) if stops else Split(train, test if curves else None),
-                )
-            )
-            held_out[id(jobs[-1])] = test
-
-    def finish(job: Job, outcome: Outcome) -> tuple[np.ndarray, Any, str]:
-        # Padded to the largest fold, so that all share one compiled program.
-        rows = held_out[id(job)]
-        logits = outcome.logits(np.resize(rows, np.bincount(fold).max()))[: len(rows)]
-        return logits, outcome.log, outcome.path
-
-    batches = run_jobs(jobs, finish, progress)
+    trials = [
+        Trial(np.flatnonzero(fold != i), np.flatnonzero(fold == i), curves) for i in range(folds)
+    ]
+    results = hold_out(
+        runs, [scaler] * len(runs), inputs, targets, trials, progress, stopping_split
+    )
     return [
-        _summarise(run.setting, fold, targets, [each[run] for each in batches if run in each])
-        for run in runs
+        _summarise(run.setting, fold, targets, each)
+        for run, each in zip(runs, results, strict=True)
     ]
 
 
@@ -165,12 +147,14 @@ def _score(kind: tuple[str, str], logits: Array, y: Array) -> tuple[Array, Array
     return get_activation(kind[0]).value(logits), get_loss(*kind).value(logits, y).sum(1), y
 
 
-def _summarise(setting: Setting, fold: np.ndarray, y: np.ndarray, parts: list) -> CrossValidation:
+def _summarise(
+    setting: Setting, fold: np.ndarray, y: np.ndarray, parts: list[HeldOut]
+) -> CrossValidation:
     model = setting.model
     fold_logits, logs, paths = zip(*parts, strict=True)
     logits = np.empty((len(fold), model.outputs), fold_logits[0].dtype)
-    for index, (values, log) in enumerate(zip(fold_logits, logs, strict=True)):
-        logits[fold == index] = values if log.usable else np.nan
+    for index, values in enumerate(fold_logits):
+        logits[fold == index] = values
     outputs, losses, dense = jax.device_get(
         _score(model.head_kind, logits, model_targets(model, y, len(y)))
     )

@@ -1,9 +1,11 @@
 """The loop over epochs, on the host, for all cohorts on one split of the data."""
 
 import dataclasses
+import itertools
 import os
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
+from dropreg.core.progress import progress_bar
 from dropreg.training.checkpoint import Checkpoint
 from dropreg.training.cohorts import Cohort, Run, initial_variables
 from dropreg.training.epoch import Batches, Data, run_epoch, start_runs
@@ -46,6 +49,9 @@ class Workspace:
             if name not in self._cache:
                 self._cache[name] = build()
             return self._cache[name]
+
+    def release(self) -> None:
+        self._cache.clear()
 
     @property
     def scaling(self) -> Scaling | None:
@@ -178,19 +184,23 @@ def run_jobs(
     """Trains each job's cohort, and calls `finish` on each of its runs."""
     x64, cancelled = jax.config.jax_enable_x64, threading.Event()
     diverged: list[str] = []
+    expected = Counter(job.workspace for job in jobs)
+    finished = {workspace: itertools.count(1) for workspace in expected}
 
     def work(job: Job) -> dict[Run, Result]:
         with jax.enable_x64(x64):
             outcomes = _train(job, bar, cancelled)
             diverged.extend(str(each.log.diverged_at) for each in outcomes if each.log.diverged_at)
-            return {each.run: finish(job, each) for each in outcomes if not cancelled.is_set()}
+            results = {each.run: finish(job, each) for each in outcomes if not cancelled.is_set()}
+        if next(finished[job.workspace]) == expected[job.workspace]:
+            job.workspace.release()
+        return results
 
     epochs = sum(run.setting.epochs for job in jobs for run in job.cohort.runs)
     # Steps are too small for XLA to keep a CPU's cores busy, so cohorts run side by side.
     threads = min(len(jobs), os.cpu_count() or 1, 4) if jax.default_backend() == "cpu" else 1
-    hide = None if progress is None else not progress
     with (
-        tqdm(total=epochs, unit="epoch", disable=hide, leave=False) as bar,
+        progress_bar(progress, total=epochs, unit="epoch") as bar,
         ThreadPoolExecutor(threads) as pool,
     ):
         try:
@@ -200,7 +210,7 @@ def run_jobs(
             pool.shutdown(cancel_futures=True)
     if diverged:
         warnings.warn(
-            f"training diverged in epoch {', '.join(diverged)} ({len(diverged)} of "
+            f"training diverged in epoch {', '.join(sorted(set(diverged), key=int))} ({len(diverged)} of "
             f"{sum(map(len, results))} runs); lower learning_rate or standardize the inputs",
             RuntimeWarning,
             stacklevel=3,

@@ -69,7 +69,8 @@ class Standardize:
     """Centre each column and divide it by a power of its deviation, both from training rows only.
 
     Attributes:
-        power: 1 gives unit variance, 0 only centres, and ½ lies between.
+        power: 1 gives each column unit variance, and 0 keeps their relative sizes. The mean
+            variance over columns is 1 either way.
         missing: NaN, or an integer code such as −127. Such entries get their column's mean.
     """
 
@@ -98,6 +99,8 @@ class Standardize:
         mean, deviation = np.concatenate(blocks, axis=1)
         # A column that never varies in training must not act when it does later.
         factor = np.where(deviation > 0, np.where(deviation > 0, deviation, 1) ** -self.power, 0)
+        if (deviation > 0).any():
+            factor /= np.sqrt(np.mean((deviation * factor)[deviation > 0] ** 2))
         return Scaling(mean, factor, self.code)
 
 

@@ -53,9 +53,12 @@ def table(rows: int, features: int) -> tuple[np.ndarray, np.ndarray]:
 def project_keras(build: Callable, x: np.ndarray, y: np.ndarray, steps: int) -> float:
     """Set-up and the first step, plus `steps` − 1 at the median rate of one short epoch."""
     marks = []
-    clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: marks.append(time.perf_counter())
-    )
+
+    def mark(batch: int, logs: dict) -> None:
+        jax.block_until_ready(logs)
+        marks.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=mark)
     start = time.perf_counter()
     build().fit(x, y, verbose=0, callbacks=[clock])
     return marks[0] - start + (steps - 1) * float(np.median(np.diff(marks)))

@@ -1,0 +1,121 @@
+"""The commands' arguments and help. Options left at None take the Python function's default."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from importlib.metadata import version
+from typing import Any
+
+import dropreg
+
+READING = (
+    *("labels", "id_column", "groups", "drop", "use", "categorical"),
+    *("sheet", "decimal", "features_in_rows", "drop_unmatched"),
+)
+TRAINING = "model", "folds", "epochs", "learning_rate", "batch_size"
+REGULARIZERS = "keep", "l1", "l2", "weight_decay", "max_norm", "unit_norm"
+APPLYING = "keep", "seed", "sheet", "decimal", "allow_missing", "num_samples"
+
+_FILE = (
+    "CSV, TSV (also .gz), xlsx, ARFF, npz, PLINK .bed or .raw, openml:NAME_OR_ID, or one of "
+    "breast_cancer, digits, iris, wine"
+)
+
+
+def _command(commands: Any, name: str, summary: str, details: str = "") -> ArgumentParser:
+    description = f"{summary[0].upper()}{summary[1:]}. {details}"
+    command = commands.add_parser(name, help=summary, description=description)
+    command.add_argument("--seed", type=int, default=0, help="random seed (default: 0)")
+    command.add_argument("--json", action="store_true", help="print the results as JSON")
+    return command
+
+
+def _add_format(add: Any) -> None:
+    add("--sheet", metavar="NAME", help="the workbook's sheet (default: the one that fits)")
+    add(
+        "--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: told from the file)"
+    )
+
+
+def _add_study(command: ArgumentParser) -> None:
+    command.add_argument("file", metavar="FILE", help=_FILE)
+    command.add_argument("--target", metavar="COL", help="the column of classes")
+    command.add_argument("--out", metavar="DIR", help="for results (default: a new folder here)")
+    command.add_argument("--overwrite", action="store_true", help="replace results in --out")
+
+    add = command.add_argument_group("reading").add_argument
+    add("--labels", metavar="FILE", help="a file that holds the target, joined on sample ids")
+    add("--id", dest="id_column", metavar="COL", help="the column of sample ids")
+    add("--drop-unmatched", action="store_true", help="leave out samples that --labels lacks")
+    add("--groups", metavar="COL", help="rows that share its value stay in the same fold")
+    add("--drop", action="append", metavar="COL", help="leave out a column (repeatable)")
+    add("--use", action="append", metavar="COL", help="keep a column that looks like an id")
+    add("--categorical", action="append", metavar="COL", help="encode a column as categories")
+    add("--features-in-rows", action=BooleanOptionalAction, help="(default: told from the file)")
+    _add_format(add)
+
+    add = command.add_argument_group("training").add_argument
+    add("--model", help="logistic (default), mlp, basic, l1, l2, concat or residual-concat")
+    add("--folds", type=int, metavar="N", help="(default: 5)")
+    for name, kind in (("epochs", int), ("learning-rate", float), ("batch-size", int)):
+        add(f"--{name}", type=kind, metavar="N", help="(default: from the data's shape)")
+
+
+def _add_regularizers(command: ArgumentParser) -> None:
+    defaults = "Without any, logistic has --l2 0.01, mlp has --keep 0.8, and the others their own."
+    add = command.add_argument_group("regularisers", defaults).add_argument
+    add("--keep", type=float, metavar="P", help="dropout: the probability that a unit stays")
+    add("--l1", type=float, metavar="X", help="add X times the sum of absolute weights")
+    add("--l2", type=float, metavar="X", help="add X times the sum of squared weights")
+    add("--weight-decay", type=float, metavar="X", help="decoupled weight decay")
+    add("--max-norm", type=float, metavar="X", help="cap each unit's weight norm")
+    add("--unit-norm", action="store_true", default=None, help="hold each unit's norm at 1")
+
+
+def _add_applying(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="DIR", help="a folder written by train or compare")
+    add("file", metavar="FILE", help=_FILE)
+    add("--keep", type=float, metavar="P", help="the dropout to measure (default: the model's own)")
+    add("--allow-missing", action="store_true", help="impute columns that the file lacks")
+    _add_format(add)
+
+
+def parser() -> ArgumentParser:
+    top = ArgumentParser(prog="dropreg", description=dropreg.__doc__)
+    top.add_argument("--version", action="version", version=version("dropreg"))
+    commands = top.add_subparsers(required=True, dest="command", metavar="COMMAND")
+    samples = "masks per example where no exact value exists (default: 256)"
+
+    verify = _command(
+        commands,
+        "verify",
+        "check theorems about dropout numerically",
+        "The exit status is 1 only if a verdict contradicts the claim's proof.",
+    )
+    verify.add_argument(
+        "claims", nargs="*", metavar="CLAIM", help="such as linear-closed-form (default: all)"
+    )
+    verify.add_argument("--samples", type=int, default=256, metavar="N", help=samples)
+
+    train = _command(commands, "train", "cross-validate one model, then fit and save it")
+    _add_study(train)
+    _add_regularizers(train)
+    _add_study(
+        _command(
+            commands,
+            "compare",
+            "rank regularisers, pick one, and save it",
+            "The headline accuracy is nested: the choice never sees the rows that it is scored on.",
+        )
+    )
+    _add_applying(
+        _command(
+            commands,
+            "predict",
+            "print classes, probabilities and dropout uncertainty as CSV",
+            "Columns are matched by name, and SNPs by id and counted allele.",
+        )
+    )
+    gap = _command(commands, "gap", "measure a saved model's penalty, L2 gap and inference gap")
+    _add_applying(gap)
+    gap.add_argument("--samples", dest="num_samples", type=int, metavar="N", help=samples)
+    return top

@@ -1,0 +1,177 @@
+"""`predict` and `gap`: a saved model on a new file."""
+
+import dataclasses
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+from scipy import special
+
+from dropreg.core.activations import get_activation
+from dropreg.core.checks import check_count
+from dropreg.core.progress import progress_bar
+from dropreg.data.dataset import missing_code
+from dropreg.data.matching import Samples, read_matching
+from dropreg.networks.network import Network, Training
+from dropreg.networks.regularizer import Regularizer
+from dropreg.penalty.gaps import inference_gap, l2_gap
+from dropreg.studies.classifier import Classifier, as_classifier
+from dropreg.studies.scores import class_logits
+from dropreg.training.fitted import Fitted
+from dropreg.training.scaling import Standardize, scale, slices
+from dropreg.training.storage import PathLike
+
+_THINNED_NETWORKS = 100
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Predictions:
+    """Classes and probabilities from the single network, for each sample.
+
+    `uncertainty` is the deviation of the predicted class's probability over 100 dropout masks, or
+    None if the model has no dropout and no `keep` was given.
+    """
+
+    ids: list[str]
+    classes: list[str]
+    probabilities: np.ndarray
+    uncertainty: np.ndarray | None
+    notes: list[str]
+
+    @property
+    def predicted(self) -> list[str]:
+        return [self.classes[index] for index in self.probabilities.argmax(1)]
+
+    def to_frame(self) -> pd.DataFrame:
+        columns: dict[str, Any] = {"id": self.ids, "class": self.predicted}
+        columns |= {f"P({name})": self.probabilities[:, i] for i, name in enumerate(self.classes)}
+        if self.uncertainty is not None:
+            columns["uncertainty"] = self.uncertainty
+        return pd.DataFrame(columns)
+
+    def to_dict(self) -> dict[str, Any]:
+        spreads = [None] * len(self.ids) if self.uncertainty is None else self.uncertainty.tolist()
+        rows = zip(self.ids, self.predicted, self.probabilities.tolist(), spreads, strict=True)
+        fields = "id", "class", "probabilities", "uncertainty"
+        predictions = [dict(zip(fields, row, strict=True)) for row in rows]
+        return {"classes": self.classes, "notes": self.notes, "predictions": predictions}
+
+    def __repr__(self) -> str:
+        return repr(self.to_frame())
+
+
+def _samples(
+    model: Classifier, source: PathLike, options: dict[str, Any]
+) -> tuple[Fitted, Samples]:
+    """The file's samples, and the model set to read that file's code for missing values."""
+    samples, fitted = read_matching(source, model.features, **options), model.fitted
+    assert fitted.scaling is not None
+    code = Standardize(missing=missing_code(samples.x)).code
+    return dataclasses.replace(
+        fitted, scaling=dataclasses.replace(fitted.scaling, missing=code)
+    ), samples
+
+
+def _own_keeps(fitted: Fitted, keep: float | None) -> dict[str, float]:
+    regularizer = fitted.regularizer if keep is None else Regularizer(keep=keep)
+    strengths = regularizer.strengths(fitted.model).items()
+    return {layer: value for (field, layer), value in strengths if field == "keep"}
+
+
+@partial(jax.jit, static_argnums=0)
+def _spread(model: Network, variables: Any, scaling: Any, keep: Any, key: Array, x: Array) -> Array:
+    x = scale(x, scaling, jnp.float32)
+
+    def thinned(key: Array) -> Array:
+        logits = model.apply(variables, x, Training(key, keep, None))
+        return get_activation(model.head_kind[0]).value(jnp.asarray(logits))
+
+    return jax.lax.map(thinned, jax.random.split(key, _THINNED_NETWORKS)).std(0, ddof=1)
+
+
+def predict(
+    model: Classifier | PathLike,
+    source: PathLike,
+    *,
+    keep: float | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    **options: Any,
+) -> Predictions:
+    """Predicts the samples in a file, matching columns by name and SNPs by id and allele.
+
+    Args:
+        model: A study's `model`, or the folder that it was saved to.
+        source: A file of any kind that `read` takes. It needs no labels.
+        keep: The dropout behind `uncertainty`; the model's own by default.
+        seed: Sets the masks.
+        progress: Show a bar; by default, only on a terminal.
+        **options: `sheet` and `decimal` as for `read`, and `allow_missing`, which imputes the
+            model's columns that the file lacks in place of an error.
+    """
+    model = as_classifier(model)
+    keeps, key = _own_keeps(model.fitted, keep), jax.random.key(check_count("seed", seed, 0))
+    fitted, samples = _samples(model, source, options)
+    probabilities = special.softmax(class_logits(np.asarray(fitted.logits(samples.x))), 1)
+    uncertainty = None
+    if keeps:
+        spread = partial(_spread, fitted.model, fitted.variables, fitted.scaling, keeps, key)
+        blocks = progress_bar(
+            progress, iterable=slices(len(samples.x), max(samples.x.shape[1], 1024))
+        )
+        spreads = np.concatenate([spread(samples.x[rows]) for rows in blocks])
+        column = np.minimum(probabilities.argmax(1), spreads.shape[1] - 1)
+        uncertainty = spreads[np.arange(len(spreads)), column].astype(float)
+    return Predictions(samples.ids, model.classes, probabilities, uncertainty, samples.notes)
+
+
+def gap(
+    model: Classifier | PathLike,
+    source: PathLike,
+    *,
+    keep: float | None = None,
+    num_samples: int = 256,
+    seed: int = 0,
+    **options: Any,
+) -> dict[str, Any]:
+    """The penalty, L2 gap and inference gap of dropout before a saved model's last layer.
+
+    Under cross-entropy none of them depends on labels, so the file needs none. `keep` defaults to
+    the model's own, or to 0.8 if it has no dropout. `num_samples` masks per example are drawn
+    where no exact value exists. Other arguments are those of `predict`.
+    """
+    model = as_classifier(model)
+    key = jax.random.key(check_count("seed", seed, 0))
+    fitted, samples = _samples(model, source, options)
+    notes = list(samples.notes)
+    if keep is None:
+        own = set(_own_keeps(fitted, None).values())
+        if len(own) > 1:
+            raise ValueError("the model's layers have different dropout; give one --keep")
+        if not own:
+            notes.append("the model has no dropout of its own, so keep is 0.8")
+        keep = own.pop() if own else 0.8
+    head, features = fitted.last_layer(samples.x)
+    sampling: dict[str, Any] = {"keep": keep, "key": key, "num_samples": num_samples}
+    split = l2_gap(head, features, np.zeros(len(features), int), **sampling)
+    outputs = inference_gap(head, features, **sampling)
+    single = np.asarray(head(features))
+    top = np.arange(len(single)), single.argmax(1)
+    # For one output, the predicted class may be the one that it does not name.
+    sign = np.where(single[top] < 0.5, -1, 1) if single.shape[1] == 1 else 1
+    return {
+        "samples": len(features),
+        "keep": keep,
+        **{name: float(value) for name, value in split._asdict().items()},
+        "l2_gap": float(split.gap),
+        "inference_gap": float(np.mean(sign * np.asarray(outputs.gap)[top])),
+        "inference_gap_taylor": float(np.mean(sign * np.asarray(outputs.taylor)[top])),
+        "inference_gap_stderr": float(
+            np.linalg.norm(np.asarray(outputs.stderr)[top]) / len(single)
+        ),
+        "notes": notes,
+    }

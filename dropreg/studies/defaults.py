@@ -1,0 +1,97 @@
+"""The models, training schedules and regularisers to try, chosen from the data's shape alone."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from dropreg.core.checks import check_name
+from dropreg.data.dataset import Dataset, missing_code
+from dropreg.networks import models
+from dropreg.networks.regularizer import Regularizer
+from dropreg.training.scaling import Standardize
+from dropreg.training.setting import Setting
+
+_NETWORKS = {
+    "basic": models.BasicNetwork,
+    "l1": models.L1Network,
+    "l2": models.L2Network,
+    "concat": models.Concat,
+    "residual-concat": models.ResidualConcat,
+}
+MODEL_NAMES = ("logistic", "mlp", *_NETWORKS)
+
+# Past this many multiplications for one pass over the data, fewer candidates are tried.
+_LARGE_PASS = 2e8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Candidate:
+    """A way to get from raw inputs to a model."""
+
+    setting: Setting
+    standardize: Standardize
+
+    @property
+    def name(self) -> str:
+        given = self.setting.regularizer.given().items()
+        parts = [field if value is True else f"{field} {value:g}" for field, value in given]
+        default = "as published" if self.setting.model.default_regularizer else "none"
+        return (", ".join(parts) or default) + (
+            "" if self.standardize.power == 1 else ", √ scaling"
+        )
+
+
+def default_setting(model: str, rows: int, features: int, classes: int) -> Setting:
+    check_name("model", model, MODEL_NAMES)
+    outputs = 1 if classes == 2 else classes
+    if model in _NETWORKS:
+        return Setting(_NETWORKS[model](outputs=outputs), optimizer="adam", epochs=50)
+
+    # Small batches are safe when the rows can be fitted exactly, since the noise then dies out.
+    batch_size = 32 if features > rows else 256
+    epochs = min(
+        max(math.ceil(600 / math.ceil(rows / batch_size)), 30 if rows < 20_000 else 5), 200
+    )
+    # Standardised inputs have curvature d/2 at most, and momentum 0.9 is stable up to 3.8/curvature.
+    options = {"momentum": 0.9, "batch_size": batch_size, "epochs": epochs}
+    if model == "mlp":
+        return Setting(
+            models.MLP((100,), outputs), learning_rate=min(4 / features, 0.03), **options
+        )
+    kind = models.LogisticRegression if outputs == 1 else models.SoftmaxRegression
+    # Random weights would linger as noise in every direction that the rows do not span.
+    zeros = {"params": {"output": {"kernel": np.zeros((features, outputs), np.float32)}}}
+    return Setting(kind(outputs), learning_rate=4 / features, init=zeros, **options)
+
+
+def candidate(
+    data: Dataset, setting: Setting, regularizer: Regularizer, power: float = 1
+) -> Candidate:
+    scaling = Standardize(power=power, missing=missing_code(data.x))
+    return Candidate(dataclasses.replace(setting, regularizer=regularizer), scaling)
+
+
+def default_candidates(data: Dataset, setting: Setting) -> list[Candidate]:
+    """No regulariser; L2, L1, dropout and L1 with dropout at several strengths; norm constraints."""
+    rows, features = data.x.shape
+    hidden = getattr(setting.model, "hidden", (getattr(setting.model, "width", 0),))[0]
+    large = rows * features * (hidden or setting.model.outputs) > _LARGE_PASS
+    l1s, keeps = ((1e-3,), (0.8,)) if large else ((1e-3, 3e-3, 1e-2, 2e-2, 5e-2), (0.9, 0.7, 0.5))
+    l2s = [Regularizer(), *(Regularizer(l2=l2) for l2 in (1e-3, 1e-2, 1e-1))]
+    if hidden:
+        keeps, l1s = (0.8, 0.5), (1e-4,) if large else (1e-4, 1e-3, 1e-2)
+        mixed = [Regularizer(keep=0.5, max_norm=2), Regularizer(keep=0.8, unit_norm=True)]
+    else:
+        mixed = [] if large else [Regularizer(l1=l1, keep=0.9) for l1 in l1s[2:4]]
+    regularizers = [
+        *l2s,
+        *(Regularizer(l1=l1) for l1 in l1s),
+        *(Regularizer(keep=k) for k in keeps),
+        *mixed,
+    ]
+    candidates = [candidate(data, setting, regularizer) for regularizer in regularizers]
+    if features > rows:
+        # Columns of wide data share a unit, so a column's spread may itself say how much it matters.
+        candidates += [candidate(data, setting, regularizer, power=0.5) for regularizer in l2s]
+    return candidates

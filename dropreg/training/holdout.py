@@ -1,0 +1,64 @@
+"""Training on some rows and predicting others, with nothing fitted to the latter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropreg.training.cohorts import Run, make_cohorts
+from dropreg.training.history import Log
+from dropreg.training.loop import Job, Outcome, Split, Workspace, run_jobs
+from dropreg.training.scaling import Standardize
+
+
+class Trial(NamedTuple):
+    """Row numbers. With `curves`, the test rows are also measured after each epoch."""
+
+    train: np.ndarray
+    test: np.ndarray
+    curves: bool
+
+
+class HeldOut(NamedTuple):
+    """A run's logits on a trial's test rows, NaN if it diverged."""
+
+    logits: np.ndarray
+    log: Log
+    path: str
+
+
+def hold_out(
+    runs: Sequence[Run],
+    scalers: Sequence[Standardize | None],
+    x: np.ndarray,
+    y: Any,
+    trials: Sequence[Trial],
+    progress: bool | None,
+    stopping_split: Callable[[np.ndarray], Split] | None = None,
+) -> list[list[HeldOut]]:
+    """Each run, under its scaler, on each trial. Runs with `patience` need a `stopping_split`."""
+    jobs, tests = [], {}
+    for scaler in dict.fromkeys(scalers):
+        cohorts = make_cohorts(
+            [run for run, own in zip(runs, scalers, strict=True) if own == scaler], *x.shape
+        )
+        for index, (train, test, curves) in enumerate(trials):
+            # Without scaling, one row space serves every trial: it is only a change of basis.
+            if scaler or index == 0:
+                workspace = Workspace(x, y, scaler, train)
+            for cohort in cohorts:
+                split = Split(train, test if curves else None)
+                if stopping_split and cohort.runs[0].setting.patience:
+                    split = stopping_split(train)
+                jobs.append(Job(cohort, workspace, split))
+                tests[id(jobs[-1])] = test
+    largest = max(len(trial.test) for trial in trials)
+
+    def finish(job: Job, outcome: Outcome) -> HeldOut:
+        # Padded to the largest trial, so that all share one compiled program.
+        rows = tests[id(job)]
+        logits = outcome.logits(np.resize(rows, largest))[: len(rows)]
+        return HeldOut(logits if outcome.log.usable else logits * np.nan, outcome.log, outcome.path)
+
+    batches = run_jobs(jobs, finish, progress)
+    return [[batch[run] for batch in batches if run in batch] for run in runs]

@@ -1,0 +1,110 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import dropreg
+from dropreg.training import storage
+
+KEY = jax.random.key(0)
+X = np.sin(np.arange(120.0)).reshape(30, 4)
+Y = np.arange(30) % 3
+VERSION_1 = Path(__file__).with_name("model-v1.npz")
+
+
+def train(x=X, **options):
+    defaults = {
+        "regularizer": dropreg.Regularizer(keep=0.8, l2={"hidden_0": 0.01}),
+        "standardize": dropreg.Standardize(missing=np.nan),
+        "validation": (x[:9], Y[:9]),
+        "epochs": 6,
+        "batch_size": 8,
+        "momentum": 0.9,
+        "patience": 9,
+    }
+    return dropreg.fit(KEY, dropreg.MLP((5,), 3, batch_norm=True), x, Y, **defaults | options)
+
+
+def assert_same(first, second):
+    for field in ("model", "regularizer", "options", "path", "path_reason", "best_epoch"):
+        assert getattr(first, field) == getattr(second, field)
+    for field in ("variables", "scaling", "history"):
+        jax.tree.map(np.testing.assert_array_equal, getattr(first, field), getattr(second, field))
+
+
+def test_a_saved_model_opens_whole(tmp_path):
+    fitted = train()
+    fitted.save(tmp_path / "new" / "model")
+    assert_same(dropreg.load(tmp_path / "new" / "model"), fitted)
+
+
+def test_the_first_format_still_opens():
+    fitted = dropreg.load(VERSION_1)
+    assert fitted.model == dropreg.MLP((5,), 3, batch_norm=True)
+    assert fitted.regularizer == dropreg.Regularizer(keep=0.8, l2={"hidden_0": 0.01})
+    assert (fitted.options["momentum"], fitted.scaling.missing) == (0.9, "nan")
+    # The file's own record of its validation loss is an oracle for its weights.
+    probabilities = np.asarray(fitted.outputs(X[:9]))[np.arange(9), Y[:9]]
+    recorded = fitted.history["validation_loss"][fitted.best_epoch - 1]
+    np.testing.assert_allclose(-np.log(probabilities).mean(), recorded, rtol=1e-5)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "model"
+    path.write_bytes(b"old")
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        dropreg.load(VERSION_1).save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
+    path, data = tmp_path / "model", VERSION_1.read_bytes()
+    kernel = data.index(dropreg.load(VERSION_1).variables["params"]["output"]["kernel"].tobytes())
+    for damaged in (b"", data[:-40], data[:kernel] + b"oops" + data[kernel + 4 :]):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            dropreg.load(path)
+    storage.write(path, "checkpoint", {}, {})
+    with pytest.raises(ValueError, match="holds a dropreg checkpoint"):
+        dropreg.load(path)
+    storage.write(path, "model", {"version": storage.FORMAT_VERSION + 1}, {})
+    with pytest.raises(ValueError, match="upgrade dropreg"):
+        dropreg.load(path)
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    script = f"""
+import os, runpy, sys
+import conftest
+def die_in_epoch_four(fitted):
+    return os._exit(9) if len(fitted.history["loss"]) == 4 else {{}}
+runpy.run_path({__file__!r})["train"](checkpoint=sys.argv[1], monitor=die_in_epoch_four)
+"""
+    path = tmp_path / "run"
+    command = [sys.executable, "-c", script, path]
+    assert subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == 9
+    epochs_run = []
+    resumed = train(checkpoint=path, monitor=lambda _: epochs_run.append(1) or {})
+    assert 3 <= len(epochs_run) < 6
+    assert_same(resumed, train())
+
+
+def test_a_row_space_run_can_be_extended_but_not_changed(tmp_path):
+    path, wide = tmp_path / "run", np.cos(np.arange(1500.0) ** 2).reshape(30, 50)
+    assert train(wide, epochs=2, checkpoint=path).path == "row_space"
+    assert_same(train(wide, checkpoint=path), train(wide))
+    for change, name in [
+        ({"x": wide + 1}, "data"),
+        ({"momentum": 0.5}, "momentum"),
+        ({"epochs": 2}, "epochs"),
+    ]:
+        with pytest.raises(ValueError, match=f"differs in {name}"):
+            train(**{"x": wide} | change, checkpoint=path)
