@@ -28,6 +28,12 @@ def mix_words(bank: Array, shift: Array) -> Array:
     return (bank ^ shift) * _ODD_MULTIPLIER
 
 
+def grid_words(key: Array, rows: int, units: int) -> Array:
+    """(rows, units) words from rows + units random ones, independent along each row and column."""
+    words = random_words(key, (rows + units,))
+    return mix_words(words[None, rows:], words[:rows, None])
+
+
 def keep_threshold(keep: Array, drop: Array) -> Array:
     """The largest word that keeps a unit: right to 2⁻³², and the same with and without x64."""
     rarer = jax.lax.stop_gradient(jnp.minimum(keep, drop)).astype(jnp.float32)

@@ -40,6 +40,11 @@ class Dataset:
     target: str
     notes: list[str]
 
+    @property
+    def missing(self) -> float:
+        """What marks a missing value in `x`, for `Standardize`."""
+        return missing_code(self.x)
+
     def __repr__(self) -> str:
         shape = f"{len(self.x)} samples × {self.x.shape[1]} features, {len(self.classes)} classes"
         return "\n  ".join([f"{self.source}: {shape} of {self.target!r}", *self.notes])

@@ -12,7 +12,7 @@ from jax import Array
 
 from dropreg.core.checks import check_count, check_name
 from dropreg.core.losses import get_loss
-from dropreg.core.masks import keep_threshold, random_words
+from dropreg.core.masks import grid_words, keep_threshold
 
 INPUT = "input"
 OUTPUT = "output"
@@ -64,7 +64,7 @@ class Wiring:
             return x
         keep = jnp.asarray(self.training.keep[name], x.dtype)
         # Numbered by position, so that a layer's masks do not depend on which others drop.
-        words = random_words(jax.random.fold_in(self.training.key, len(self.layers)), x.shape)
+        words = grid_words(jax.random.fold_in(self.training.key, len(self.layers)), *x.shape)
         return x * jnp.where(words <= keep_threshold(keep, 1 - keep), 1 / keep, 0)
 
     def dense(self, name: str, x: Array, width: int, hidden: bool = False) -> Array:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from dropreg.core.checks import check_name
-from dropreg.data.dataset import Dataset, missing_code
+from dropreg.data.dataset import Dataset
 from dropreg.networks import models
 from dropreg.networks.regularizer import Regularizer
 from dropreg.training.scaling import Standardize
@@ -68,7 +68,7 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
 def candidate(
     data: Dataset, setting: Setting, regularizer: Regularizer, power: float = 1
 ) -> Candidate:
-    scaling = Standardize(power=power, missing=missing_code(data.x))
+    scaling = Standardize(power=power, missing=data.missing)
     return Candidate(dataclasses.replace(setting, regularizer=regularizer), scaling)
 
 

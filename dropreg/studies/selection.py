@@ -1,7 +1,6 @@
 """`train` and `compare`: honest scores by cross-validation, then a model of all the data."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,8 @@ from dropreg.networks.regularizer import Regularizer
 from dropreg.studies import defaults
 from dropreg.studies.classifier import Classifier
 from dropreg.studies.defaults import Candidate
-from dropreg.studies.scores import class_logits, score, selection_loss, within_noise
+from dropreg.studies.nesting import assemble, assess, left_out_folds
+from dropreg.studies.scores import score, within_noise
 from dropreg.studies.study import Ranked, Study
 from dropreg.training.cohorts import make_runs
 from dropreg.training.cross_validation import assign_folds
@@ -23,47 +23,34 @@ from dropreg.training.holdout import HeldOut, Trial, hold_out
 from dropreg.training.setting import Setting
 
 
-def _folds(data: Dataset, folds: int, seed: int, fewest: int) -> np.ndarray:
-    check_count("seed", seed, minimum=0)
-    check_count("folds", folds, minimum=fewest)
-    return assign_folds(seed, len(data.y), folds, np.array(data.classes)[data.y], data.groups)
-
-
-def _try_out(
+def _cross_validate(
     data: Dataset,
     candidates: list[Candidate],
-    held_out: list[np.ndarray],
-    watched: int,
+    folds: int,
+    nested: bool,
     seed: int,
     progress: bool | None,
-) -> list[list[HeldOut]]:
-    """By candidate, the result on each set of held-out rows; the first `watched` get curves."""
+) -> tuple[np.ndarray, list[list[HeldOut]]]:
+    """Each row's fold and, by candidate, the results in the order of `left_out_folds`."""
+    check_count("seed", seed, minimum=0)
+    check_count("folds", folds, minimum=3 if nested else 2)
+    fold = assign_folds(seed, len(data.y), folds, np.array(data.classes)[data.y], data.groups)
     runs = make_runs([jax.random.key(seed)], [each.setting for each in candidates])
     x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
-    trials = [
-        Trial(np.flatnonzero(~rows), np.flatnonzero(rows), index < watched)
-        for index, rows in enumerate(held_out)
-    ]
-    return hold_out(runs, [each.standardize for each in candidates], x, y, trials, progress)
+    trials = []
+    for left_out in left_out_folds(folds, nested):
+        test = np.isin(fold, left_out)
+        trials.append(Trial(np.flatnonzero(~test), np.flatnonzero(test), len(left_out) == 1))
+    return fold, hold_out(runs, [each.standardize for each in candidates], x, y, trials, progress)
 
 
-def _assemble(held_out: Sequence[np.ndarray], results: Sequence[HeldOut]) -> np.ndarray:
-    """Logits for each row and class, from the model that did not see that row."""
-    parts = [class_logits(result.logits) for result in results]
-    logits = np.full((len(held_out[0]), parts[0].shape[1]), np.nan)
-    for rows, part in zip(held_out, parts, strict=True):
-        logits[rows] = part
-    return logits
-
-
-def _finish(
+def _conclude(
     data: Dataset,
     chosen: Candidate,
     logits: np.ndarray,
     results: list[HeldOut],
     seed: int,
     progress: bool | None,
-    **comparison: Any,
 ) -> Study:
     if not np.isfinite(logits).all():
         raise ValueError("training diverged, so there is no score; lower the learning rate")
@@ -71,9 +58,7 @@ def _finish(
     (fitted,) = sweep(key, [chosen.setting], data.x, data.y, standardize=scaling, progress=progress)
     model = Classifier(fitted, data.features, data.classes, data.target)
     histories = [result.log.history() for result in results]
-    return Study(
-        data, model, chosen.name, logits, score(logits, data.y), histories, seed, **comparison
-    )
+    return Study(data, model, chosen.name, logits, score(logits, data.y), histories, seed)
 
 
 def _setting(data: Dataset, model: str | Setting, options: dict[str, Any]) -> Setting:
@@ -108,11 +93,10 @@ def train(
     if isinstance(model, str) and model in usual:
         options.setdefault("regularizer", usual[model])
     setting = _setting(data, model, options)
-    fold = _folds(data, folds, seed, fewest=2)
-    held_out = [fold == index for index in range(folds)]
     chosen = defaults.candidate(data, setting, setting.regularizer)
-    (results,) = _try_out(data, [chosen], held_out, folds, seed, progress)
-    return _finish(data, chosen, _assemble(held_out, results), results, seed, progress)
+    fold, (results,) = _cross_validate(data, [chosen], folds, False, seed, progress)
+    logits = assemble(fold, [result.logits for result in results])
+    return _conclude(data, chosen, logits, results, seed, progress)
 
 
 def compare(
@@ -135,52 +119,30 @@ def compare(
     setting = _setting(data, model, options)
     candidates = [defaults.candidate(data, setting, each) for each in regularizers or ()]
     candidates = candidates or defaults.default_candidates(data, setting)
-    fold = _folds(data, folds, seed, fewest=3)
+    fold, results = _cross_validate(data, candidates, folds, True, seed, progress)
+    assessed = [assess(fold, data.y, [result.logits for result in each]) for each in results]
+    picks = np.argmin([each.inner_losses for each in assessed], axis=0)
+    nested = np.stack([each.logits for each in assessed])[picks[fold], np.arange(len(fold))]
 
-    # A model that saw neither fold i nor fold j serves the inner loops of both.
-    singles = [fold == index for index in range(folds)]
-    pairs = list(itertools.combinations(range(folds), 2))
-    held_out = singles + [singles[first] | singles[second] for first, second in pairs]
-    results = _try_out(data, candidates, held_out, folds, seed, progress)
-    outer = [_assemble(singles, each[:folds]) for each in results]
-
-    picks, nested = [], np.empty_like(outer[0])
-    for index, test in enumerate(singles):
-        inner = [folds + place for place, pair in enumerate(pairs) if index in pair]
-        losses = [
-            selection_loss(
-                _assemble([held_out[i] for i in inner], [each[i] for i in inner])[~test],
-                data.y[~test],
-            )
-            for each in results
-        ]
-        picks.append(int(np.argmin(losses)))
-        nested[test] = outer[picks[-1]][test]
-
-    losses = [selection_loss(logits, data.y) for logits in outer]
-    order = [index for index in np.argsort(losses, kind="stable") if np.isfinite(losses[index])]
-    if not order:
-        raise ValueError("every candidate diverged; lower the learning rate")
-    hits = [logits.argmax(1) == data.y for logits in outer]
+    order = np.argsort([each.loss for each in assessed], kind="stable")
+    best = order[0]
+    study = _conclude(data, candidates[best], nested, results[best][:folds], seed, progress)
+    sound = [index for index in order if np.isfinite(assessed[index].loss)]
+    hits = [each.logits.argmax(1) == data.y for each in assessed]
     ranking = [
         Ranked(
-            candidates[index].name,
-            score(outer[index], data.y),
-            losses[index],
-            picks.count(index),
-            within_noise(hits[order[0]], hits[index], max(len(order) - 1, 1)),
+            candidates[index].name + (", recalibrated" if assessed[index].recalibration else ""),
+            score(assessed[index].logits, data.y),
+            assessed[index].loss,
+            int((picks == index).sum()),
+            within_noise(hits[best], hits[index], max(len(sound) - 1, 1)),
         )
-        for index in order
+        for index in sound
     ]
-    diverged = [each.name for index, each in enumerate(candidates) if index not in order]
-    best = order[0]
-    return _finish(
-        data,
-        candidates[best],
-        nested,
-        results[best][:folds],
-        seed,
-        progress,
-        ranking=ranking,
-        diverged=diverged,
+    model = study.model
+    if recalibration := assessed[best].recalibration:
+        model = dataclasses.replace(model, fitted=recalibration.fold_into(model.fitted))
+    diverged = [candidates[index].name for index in order[len(sound) :]]
+    return dataclasses.replace(
+        study, model=model, chosen=ranking[0].name, ranking=ranking, diverged=diverged
     )

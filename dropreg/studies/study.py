@@ -150,9 +150,9 @@ class Study:
             staging = Path(name)
             self.model.save(staging / MODEL_FILE)
             (staging / "results.json").write_text(json.dumps(self.to_dict(), indent=2))
-            pictures.learning_curves(self.histories, self.chosen).savefig(
-                staging / "learning-curves.png"
-            )
+            pictures.learning_curves(
+                self.histories, self.chosen.removesuffix(", recalibrated")
+            ).savefig(staging / "learning-curves.png")
             pictures.confusion_matrix(self.confusion, self.data.classes).savefig(
                 staging / "confusion.png"
             )

@@ -1,0 +1,155 @@
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+from sklearn import metrics
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.utils.estimator_checks import check_estimator
+
+import dropreg
+from dropreg import Regularizer, penalty
+from dropreg.cli.main import main
+from dropreg.studies.recalibration import fit_recalibration
+from dropreg.studies.scores import within_noise
+
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(RNG.normal(size=(60, 4)), columns=list("abcd"))
+FRAME["kind"] = np.where(FRAME["a"] + 0.3 * RNG.normal(size=60) > 0, "=1+1", "$x^{$")
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    FRAME.to_csv("data.csv", index=False)
+    return "data.csv"
+
+
+def run(capsys, *words):
+    assert main(words) == 0
+    return capsys.readouterr().out
+
+
+def test_train_then_predict_and_gap(file, capsys, tmp_path):
+    result = json.loads(run(capsys, "train", file, "--target", "kind", "--keep", "0.7", "--json"))
+    assert (result["samples"], result["features"], result["out"]) == (60, 4, "dropreg-train-1")
+    assert result["accuracy"] == np.trace(result["confusion"]) / 60 > 0.8
+    names = {path.name for path in (tmp_path / result["out"]).iterdir()}
+    assert names == {"model.npz", "results.json", "learning-curves.png", "confusion.png"}
+
+    FRAME[list("dcba")].to_csv("new.csv", index=False)
+    table = pd.read_csv(io.StringIO(run(capsys, "predict", result["out"], "new.csv")))
+    fitted, x = dropreg.load("dropreg-train-1/model.npz"), FRAME[list("abcd")].to_numpy()
+    np.testing.assert_allclose(table["P(=1+1)"], fitted.outputs(x)[:, 0], atol=1e-5)
+    assert set(table["class"]) == {"'=1+1", "$x^{$"}
+    head, features = fitted.last_layer(x)
+    masks = RNG.random((4000, 1, 4)) < 0.7
+    z = np.asarray(features) * masks / 0.7 @ head.kernel + head.bias
+    assert abs(table["uncertainty"].mean() - (1 / (1 + np.exp(-z))).std(0).mean()) < 0.01
+
+    gap = json.loads(run(capsys, "gap", result["out"], "new.csv", "--json"))
+    assert gap["penalty"] == pytest.approx(
+        float(penalty.exact(fitted, x, np.ones(60), keep=0.7)), 1e-5
+    )
+    assert gap["inference_gap"] < 0
+    assert "anisotropy" in run(capsys, "gap", result["out"], "new.csv")
+
+
+def test_earlier_results_are_kept_unless_asked(file, capsys, tmp_path):
+    words = "train", file, "--target", "kind", "--epochs", "2"
+    for _ in range(2):
+        run(capsys, *words)
+    saved = tmp_path / "dropreg-train-2" / "results.json"
+    before = saved.read_text()
+    assert main([*words, "--out", "dropreg-train-2", "--seed", "1"]) == 2
+    assert "--overwrite" in capsys.readouterr().err
+    assert saved.read_text() == before
+    run(capsys, *words, "--out", "dropreg-train-2", "--seed", "1", "--overwrite")
+    assert json.loads(saved.read_text())["seed"] == 1
+
+
+def test_compare_prints_a_ranking_and_draws_it(capsys, tmp_path):
+    text = run(capsys, "compare", "wine", "--folds", "3", "--epochs", "20", "--out", str(tmp_path))
+    result = json.loads((tmp_path / "results.json").read_text())
+    assert "within noise" in text
+    assert (result["nested"], sum(each["picked"] for each in result["ranking"])) == (True, 3)
+    assert result["accuracy"] > 0.9
+    assert (tmp_path / "comparison.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_nothing_in_a_folds_prediction_sees_that_folds_labels(classes, monkeypatch):
+    data, fold = dropreg.read("wine"), np.arange(178) % 3
+    data = dataclasses.replace(data, y=data.y % classes, classes=data.classes[:classes])
+    monkeypatch.setattr("dropreg.studies.selection.assign_folds", lambda *_: fold)
+    options = {
+        "regularizers": [Regularizer(l2=l2) for l2 in (0, 0.01, 0.5)],
+        "folds": 3,
+        "epochs": 20,
+    }
+    honest = dropreg.compare(data, **options)
+    wrong = np.where(fold == 0, (data.y + 1) % classes, data.y)
+    changed = dropreg.compare(dataclasses.replace(data, y=wrong), **options)
+    np.testing.assert_array_equal(honest.logits[fold == 0], changed.logits[fold == 0])
+    assert not np.allclose(honest.logits[fold == 1], changed.logits[fold == 1])
+    p = special.softmax(honest.logits, 1)
+    area = metrics.roc_auc_score(data.y, p if classes > 2 else p[:, 1], multi_class="ovr")
+    assert honest.scores.auc == pytest.approx(area)
+    assert honest.scores.log_loss == pytest.approx(metrics.log_loss(data.y, p))
+
+
+def test_recalibration_is_lda_and_folds_into_the_saved_model():
+    data = dropreg.read("wine")
+    fitted = dropreg.train(data, folds=3, epochs=2).model.fitted
+    logits = np.asarray(fitted.logits(data.x), float)
+    recalibration = fit_recalibration(logits, data.y)
+    centred = (logits - logits.mean(1, keepdims=True))[:, :2]
+    expected = LinearDiscriminantAnalysis(solver="lsqr").fit(centred, data.y).predict_proba(centred)
+    np.testing.assert_allclose(recalibration.fold_into(fitted).outputs(data.x), expected, atol=0.01)
+
+
+def test_pure_noise_scores_at_chance(tmp_path):
+    accuracies = []
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        np.savez(tmp_path / "noise.npz", x=rng.normal(size=(60, 200)), y=np.arange(60) // 30)
+        accuracies.append(
+            dropreg.compare(
+                dropreg.read(tmp_path / "noise.npz"), folds=3, epochs=10
+            ).scores.accuracy
+        )
+    assert abs(np.mean(accuracies) - 0.5) < 0.08
+
+
+def test_differences_within_noise():
+    hits = np.arange(100) < 90
+    assert within_noise(hits, np.arange(100) < 86, 1)
+    assert not within_noise(hits, np.arange(100) < 83, 1)
+    assert within_noise(hits, np.arange(100) < 83, 10)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train data.csv", "--target"),
+        ("train data.csv --target knd", "did you mean 'kind'"),
+        ("train data.csv --target kind --folds 40", "rows for 40 folds"),
+        ("train data.csv --target kind --model forest", "unknown model"),
+        ("train data.csv --target kind --keep 2", "keep"),
+        ("compare absent.csv --target kind", "no such file"),
+        ("predict absent data.csv", "no model"),
+        ("gap data.csv data.csv", "not a dropreg model"),
+    ],
+)
+def test_mistakes_get_one_line(words, message, file, capsys):
+    assert main(words.split()) == 2
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith("dropreg: ")
+    assert message in last
+
+
+def test_the_scikit_learn_classifier():
+    check_estimator(dropreg.DropoutClassifier(epochs=20))
