@@ -14,7 +14,7 @@ MAX_CATEGORIES = 50
 _ID_WORD = re.compile(
     r"(?i:(?<![a-z0-9])([ife]?id|ids|identifier|uuid|mrn)(?![a-z0-9]))|[a-z](ID|Id)$"
 )
-# These also name counts and measures, so they mark an id only if the values are nearly all distinct.
+# These also name counts and measures, so they mark an id only if nearly all values differ.
 _SERIAL_WORD = re.compile(
     r"(?<![a-z])(no|nr|num|number|code|key|index|idx|row|serial|record|case|sample|subject|patient"
     r"|accession|barcode)(?![a-z])|#|(sample|patient|subject|case|record)id",
@@ -49,11 +49,11 @@ def _is_numeric(table: Table, column: int) -> bool:
     numbers = table.numbers[:, column]
     numbers, strays = numbers[~np.isnan(numbers)], np.count_nonzero(table.words[column] != "")
     few = strays <= max(1, (strays + len(numbers)) / 20)
-    return strays < len(numbers) and (few or len(np.unique(numbers)) > 10)
+    return strays < len(numbers) and bool(few or len(np.unique(numbers)) > 10)
 
 
 def _may_count_rows(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each column, whether it is nearly always in order, and whether it spans about n values."""
+    """By column, whether it is nearly always in order, and whether it spans about n values."""
     steps = np.diff(numbers, axis=0)
     known = np.maximum((~np.isnan(steps)).sum(0), 1)
     if len(numbers) < 12:
@@ -123,7 +123,7 @@ def encode(table: Table, features: list[Feature], columns: list[int | None]) -> 
             places.append(start)
         elif column is not None:
             spellings = np.array([fold(cell) for cell in table.text(column)], object)
-            known = np.isin(spellings, feature.categories)
+            known = np.isin(spellings, feature.categories or ())
             indicators = np.array(feature.indicators, object)
             x[known, start : start + len(indicators)] = spellings[known, None] == indicators
     x[:, places] = table.numbers[:, sources]

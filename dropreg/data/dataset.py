@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -57,17 +58,21 @@ def missing_code(x: np.ndarray) -> float:
 def count_missing(x: np.ndarray) -> int:
     if x.dtype != np.int8:
         return int(np.isnan(x).sum())
-    return 0 if x.min() >= 0 else sum(np.count_nonzero(row == MISSING_GENOTYPE) for row in x)
+    return 0 if x.min() >= 0 else int(np.sum([np.sum(row == MISSING_GENOTYPE) for row in x]))
 
 
 def _names(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
+def _sample_table(content: Table | Matrix) -> Table:
+    return content.samples if isinstance(content, Matrix) else content
+
+
 def _join_either_way(
     content: Table | Matrix, labels: Table, target: int, id_name: str | None, may_turn: bool
 ) -> tuple[Table | Matrix, int, np.ndarray]:
-    table = content.samples if isinstance(content, Matrix) else content
+    table = _sample_table(content)
     try:
         return content, *join(table, labels, target, id_name)
     except LookupError:
@@ -128,15 +133,14 @@ def read(
 
     group_values = None
     if labels is not None:
-        other = open_source(os.fspath(labels), None, target, decimal).content
-        other = other.samples if isinstance(other, Matrix) else other
+        other = _sample_table(open_source(os.fspath(labels), None, target, decimal).content)
         column = column_named(other, target, "target")
         content, id_index, values = _join_either_way(content, other, column, id_column, undecided)
-    table = content.samples if isinstance(content, Matrix) else content
+    table = _sample_table(content)
     if labels is None:
         values = table.text(column_named(table, target, "target"))
     else:
-        unmatched = table.text(id_index)[np.equal(values, None)]
+        unmatched = table.text(id_index)[[value is None for value in values]]
         if len(unmatched) and not drop_unmatched:
             raise ValueError(
                 f"{len(unmatched)} of {len(values)} sample ids are not in the labels "
@@ -180,8 +184,8 @@ def _from_matrix(
     matrix: Matrix, rows: np.ndarray, drop: Sequence[str], notes: list[str]
 ) -> tuple[np.ndarray, list[Feature]]:
     x = matrix.values if rows.all() else matrix.values[rows]
-    alleles = matrix.alleles or [None] * len(matrix.names)
-    features = [Feature(name, None, pair) for name, pair in zip(matrix.names, alleles, strict=True)]
+    pairs = zip_longest(matrix.names, matrix.alleles or ())
+    features = [Feature(name, None, alleles) for name, alleles in pairs]
     if not drop:
         return x, features
     if unknown := set(drop) - set(matrix.names):

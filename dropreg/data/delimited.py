@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
     """The first rows that are not blank, each with the offset at which it ends."""
     ends = [0]
 
-    def lines() -> object:
+    def lines() -> Iterator[str]:
         for match in re.finditer(r"[^\n]*\n|[^\n]+", text):
             ends.append(match.end())
             yield match[0].strip() if separator == " " else match[0]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from dropreg.data.table import Table
 _POSITIONS = ("", "index", "idx", "row", "#", "unnamed:0")
 
 
-def some(names: object) -> str:
+def some(names: Iterable[object]) -> str:
     """A few names, quoted, for a message."""
-    listed = list(names)  # type: ignore[call-overload]
+    listed = list(names)
     more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
     return ", ".join(repr(str(name)) for name in listed[:5]) + more
 

@@ -41,7 +41,7 @@ class Source:
 def _read_workbook(path: Path, sheet: str | None, wanted: str | None, decimal: str | None) -> Table:
     if path.suffix.lower() != ".xls":
         files.check_archive(path)
-    workbook = python_calamine.CalamineWorkbook.from_path(path)
+    workbook = python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=False)
     names = [
         name
         for name in workbook.sheet_names

@@ -103,6 +103,7 @@ def header_row(rows: Sequence[Sequence[object]]) -> int:
     typical = np.median([count for count in filled if count > 1] or [1])
     for index, (count, row) in enumerate(zip(filled, rows, strict=True)):
         comment = count and str(row[0]).startswith(("#", "!")) and len(row) != len(rows[-1])
-        if count >= min(typical, max(2, 0.6 * typical)) and not comment:
+        unnamed_index = count == len(row) - 1 > 0 and row[0] == ""
+        if count + unnamed_index >= min(typical, max(2, 0.6 * typical)) and not comment:
             return index
     raise ValueError("it holds no table")

@@ -39,7 +39,7 @@ def as_classifier(model: Classifier | storage.PathLike) -> Classifier:
         raise ValueError(f"{path} was fitted to bare arrays, so it has no column names to match")
     names = header["names"]
     features = [
-        Feature(name, *(None if part is None else tuple(part) for part in parts))  # type: ignore[arg-type]
+        Feature(name, *(None if part is None else tuple(part) for part in parts))
         for name, *parts in names["features"]
     ]
     return Classifier(Fitted.unpack(header, arrays), features, names["classes"], names["target"])

@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from dropreg.core.checks import check_name
 from dropreg.data.dataset import Dataset
 from dropreg.networks import models
+from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
 from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
@@ -53,8 +55,8 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
     epochs = min(
         max(math.ceil(600 / math.ceil(rows / batch_size)), 30 if rows < 20_000 else 5), 200
     )
-    # Standardised inputs have curvature d/2 at most, and momentum 0.9 is stable up to 3.8/curvature.
-    options = {"momentum": 0.9, "batch_size": batch_size, "epochs": epochs}
+    # On standardised inputs the curvature is d/2 at most; momentum 0.9 allows 3.8/curvature.
+    options: dict[str, Any] = {"momentum": 0.9, "batch_size": batch_size, "epochs": epochs}
     if model == "mlp":
         return Setting(
             models.MLP((100,), outputs), learning_rate=min(4 / features, 0.03), **options
@@ -73,25 +75,23 @@ def candidate(
 
 
 def default_candidates(data: Dataset, setting: Setting) -> list[Candidate]:
-    """No regulariser; L2, L1, dropout and L1 with dropout at several strengths; norm constraints."""
+    """No regulariser, and L2, L1 and dropout at several strengths, alone and combined."""
     rows, features = data.x.shape
-    hidden = getattr(setting.model, "hidden", (getattr(setting.model, "width", 0),))[0]
-    large = rows * features * (hidden or setting.model.outputs) > _LARGE_PASS
-    l1s, keeps = ((1e-3,), (0.8,)) if large else ((1e-3, 3e-3, 1e-2, 2e-2, 5e-2), (0.9, 0.7, 0.5))
-    l2s = [Regularizer(), *(Regularizer(l2=l2) for l2 in (1e-3, 1e-2, 1e-1))]
-    if hidden:
-        keeps, l1s = (0.8, 0.5), (1e-4,) if large else (1e-4, 1e-3, 1e-2)
-        mixed = [Regularizer(keep=0.5, max_norm=2), Regularizer(keep=0.8, unit_norm=True)]
+    linear = len(layers_of(setting.model)) == 1
+    large = rows * features * (setting.model.outputs if linear else 100) > _LARGE_PASS
+    l2s: list[dict[str, Any]] = [{}, {"l2": 1e-3}, {"l2": 1e-2}, {"l2": 1e-1}]
+    if not linear:
+        others: list[dict[str, Any]] = [{"l1": 1e-4}, {"keep": 0.8}, {"keep": 0.5}]
+        others += [{"keep": 0.5, "max_norm": 2}, {"keep": 0.8, "unit_norm": True}]
+        others += [] if large else [{"l1": 1e-3}, {"l1": 1e-2}]
+    elif large:
+        others = [{"l1": 1e-3}, {"keep": 0.8}]
     else:
-        mixed = [] if large else [Regularizer(l1=l1, keep=0.9) for l1 in l1s[2:4]]
-    regularizers = [
-        *l2s,
-        *(Regularizer(l1=l1) for l1 in l1s),
-        *(Regularizer(keep=k) for k in keeps),
-        *mixed,
-    ]
-    candidates = [candidate(data, setting, regularizer) for regularizer in regularizers]
+        others = [{"l1": l1} for l1 in (1e-3, 3e-3, 1e-2, 2e-2, 5e-2)]
+        others += [{"keep": keep} for keep in (0.9, 0.7, 0.5)]
+        others += [{"l1": l1, "keep": 0.9} for l1 in (1e-2, 2e-2)]
+    candidates = [candidate(data, setting, Regularizer(**each)) for each in l2s + others]
     if features > rows:
-        # Columns of wide data share a unit, so a column's spread may itself say how much it matters.
-        candidates += [candidate(data, setting, regularizer, power=0.5) for regularizer in l2s]
+        # Columns of wide data tend to share a unit, so their spread may say how much they matter.
+        candidates += [candidate(data, setting, Regularizer(**each), power=0.5) for each in l2s]
     return candidates

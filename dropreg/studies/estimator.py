@@ -71,7 +71,7 @@ class DropoutClassifier(ClassifierMixin, BaseEstimator):
         if len(self.classes_) < 2:
             raise ValueError("y needs at least two classes, but has one class")
         setting = dataclasses.replace(
-            default_setting(self.model, *X.shape, len(self.classes_)),
+            default_setting(self.model, len(X), self.n_features_in_, len(self.classes_)),
             regularizer=Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
             **self._given("epochs", "learning_rate", "batch_size"),
         )

@@ -139,10 +139,10 @@ def compare(
         )
         for index in sound
     ]
-    model = study.model
+    saved = study.model
     if recalibration := assessed[best].recalibration:
-        model = dataclasses.replace(model, fitted=recalibration.fold_into(model.fitted))
+        saved = dataclasses.replace(saved, fitted=recalibration.fold_into(saved.fitted))
     diverged = [candidates[index].name for index in order[len(sound) :]]
     return dataclasses.replace(
-        study, model=model, chosen=ranking[0].name, ranking=ranking, diverged=diverged
+        study, model=saved, chosen=ranking[0].name, ranking=ranking, diverged=diverged
     )

@@ -128,14 +128,14 @@ class Study:
         lines = [f"{'regulariser':<{width + 2}}accuracy  log loss   Brier  picked"]
         lines += [
             f"{'=' if each.within_noise else ' '} {each.name:<{width}}{each.scores.accuracy:>8.1%}"
-            f"{each.scores.log_loss:>10.3f}{each.selection_loss:>8.4f}{each.picked or '':>8}".rstrip()
+            f"{each.scores.log_loss:>10.3f}{each.selection_loss:>8.4f}{each.picked:>8}"
             for each in self.ranking
         ]
         lines += [f"  {name:<{width}}diverged" for name in self.diverged]
         alike = sum(each.within_noise for each in self.ranking[1:])
         summary = (
             f"Chosen: {self.chosen}. {alike} of the other {len(self.ranking) - 1} (=) are within "
-            "noise of it in accuracy.\nThe table's top scores are optimistic; report the nested one."
+            "noise of it in accuracy.\nThe table's top score is optimistic; report the nested one."
         )
         return ["\n".join(lines), summary]
 

@@ -57,7 +57,7 @@ class Checkpoint:
                 f"checkpoint {self._path} belongs to a run that differs in {', '.join(changed)}; "
                 "delete it or name another file"
             )
-        return jax.device_put(structure.unflatten(saved)), log
+        return jax.device_put(jax.tree.unflatten(structure, saved)), log
 
     def save(self, progress: Progress, log: Log, last: bool) -> None:
         start = time.monotonic()

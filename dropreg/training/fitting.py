@@ -121,7 +121,7 @@ def check_standardize(standardize: bool | Standardize) -> Standardize | None:
 
 def check_data(
     runs: list[Run], x: Any, y: Any, standardize: Standardize | None, prefix: str = ""
-) -> tuple[np.ndarray, np.ndarray | None]:
+) -> tuple[np.ndarray, Any]:
     x = np.asarray(check_inputs(x, argument=f"{prefix}x"))
     check_values(f"{prefix}x", x, standardize.code if standardize else None)
     for model in {run.setting.model for run in runs}:

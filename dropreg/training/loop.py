@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -55,8 +56,9 @@ class Workspace:
 
     @property
     def scaling(self) -> Scaling | None:
-        standardize = self._standardize
-        return standardize and self._once("scaling", lambda: standardize.fit(self.x, self._rows))
+        if self._standardize is None:
+            return None
+        return self._once("scaling", partial(self._standardize.fit, self.x, self._rows))
 
     def space(self, path: str) -> Space:
         kind = RowSpace if path == "row_space" else Direct
@@ -182,15 +184,15 @@ def run_jobs(
     jobs: Sequence[Job], finish: Callable[[Job, Outcome], Result], progress: bool | None
 ) -> list[dict[Run, Result]]:
     """Trains each job's cohort, and calls `finish` on each of its runs."""
-    x64, cancelled = jax.config.jax_enable_x64, threading.Event()
-    diverged: list[str] = []
+    x64, cancelled = jax.config.read("jax_enable_x64"), threading.Event()
+    diverged: list[int] = []
     expected = Counter(job.workspace for job in jobs)
     finished = {workspace: itertools.count(1) for workspace in expected}
 
     def work(job: Job) -> dict[Run, Result]:
         with jax.enable_x64(x64):
             outcomes = _train(job, bar, cancelled)
-            diverged.extend(str(each.log.diverged_at) for each in outcomes if each.log.diverged_at)
+            diverged.extend(each.log.diverged_at for each in outcomes if each.log.diverged_at)
             results = {each.run: finish(job, each) for each in outcomes if not cancelled.is_set()}
         if next(finished[job.workspace]) == expected[job.workspace]:
             job.workspace.release()
@@ -210,8 +212,9 @@ def run_jobs(
             pool.shutdown(cancel_futures=True)
     if diverged:
         warnings.warn(
-            f"training diverged in epoch {', '.join(sorted(set(diverged), key=int))} ({len(diverged)} of "
-            f"{sum(map(len, results))} runs); lower learning_rate or standardize the inputs",
+            f"training diverged in epoch {', '.join(map(str, sorted(set(diverged))))} "
+            f"({len(diverged)} of {sum(map(len, results))} runs); lower learning_rate or "
+            "standardize the inputs",
             RuntimeWarning,
             stacklevel=3,
         )

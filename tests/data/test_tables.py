@@ -193,7 +193,7 @@ def test_new_files_are_matched_by_name(tmp_path):
     np.testing.assert_array_equal(samples.x, X[:1])
     assert samples.ids == ["Ann"]
     FRAME.drop(columns="income").assign(steroid="maybe").to_csv(path)
-    with pytest.raises(ValueError, match="1 of the model's 4 columns .*'income'"):
+    with pytest.raises(ValueError, match=r"1 of the model's 4 columns .*'income'"):
         read_matching(path, features)
     assert np.isnan(read_matching(path, features, allow_missing=True).x[:, [1, 3]]).all()
 
