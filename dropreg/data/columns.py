@@ -49,7 +49,7 @@ def _is_numeric(table: Table, column: int) -> bool:
     numbers = table.numbers[:, column]
     numbers, strays = numbers[~np.isnan(numbers)], np.count_nonzero(table.words[column] != "")
     few = strays <= max(1, (strays + len(numbers)) / 20)
-    return strays < len(numbers) and bool(few or len(np.unique(numbers)) > 10)
+    return bool(strays < len(numbers)) and bool(few or len(np.unique(numbers)) > 10)
 
 
 def _may_count_rows(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

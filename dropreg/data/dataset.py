@@ -155,7 +155,7 @@ def read(
     skip.update(*(table.find(name) for name in (target, groups, id_column) if name))
 
     # A header repeated further down, as when files are pasted together, is no sample.
-    labelled = np.array([bool(value) and value != target for value in values], bool)
+    labelled = values.astype(bool) & (values != target)
     if not labelled.all():
         notes.append(f"left out {np.count_nonzero(~labelled)} rows without a label")
     classes, y = classes_of(values[labelled])

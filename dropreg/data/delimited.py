@@ -3,8 +3,8 @@
 import csv
 import io
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -21,22 +21,30 @@ _EMPTY = ["", "NA", "N/A", "NaN", "nan", "?", "#N/A"]
 
 
 def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """The first rows that are not blank, each with the offset at which it ends."""
-    ends = [0]
-
-    def lines() -> Iterator[str]:
-        for match in re.finditer(r"[^\n]*\n|[^\n]+", text):
-            ends.append(match.end())
-            yield match[0].strip() if separator == " " else match[0]
-
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
-    rows = []
-    for row in reader:
+    """The first rows that are not blank, each with its number."""
+    lines = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+    lines = (line.strip() if separator == " " else line for line in lines)
+    rows, cells_seen = [], 0
+    for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1):
         if any(map(str.strip, row)):
-            rows.append((ends[-1], row))
-        if len(rows) == _SAMPLE_ROWS or (len(rows) > 4 and ends[-1] > _SAMPLE_CHARACTERS):
+            rows.append((number, row))
+            cells_seen += len(row)
+        if len(rows) == _SAMPLE_ROWS or (len(rows) > 4 and cells_seen > _SAMPLE_CHARACTERS / 4):
             break
     return rows
+
+
+def _check_last_row(text: str, separator: str, width: int) -> None:
+    end = len(text)
+    while end and text[end - 1].isspace():
+        end -= 1
+    line = text[text.rfind("\n", 0, end) + 1 :]
+    # With an odd number of quotes, the row began on an earlier line.
+    count = (
+        len(rows[0][1]) if (rows := _rows(line, separator)) and line.count('"') % 2 == 0 else width
+    )
+    if count < width and (count > 1 or not text.endswith("\n")):
+        raise ValueError(f"it looks truncated: its last row has {count} of {width} cells")
 
 
 def _layout(text: str) -> tuple[str, list[tuple[int, list[str]]], int]:
@@ -55,15 +63,10 @@ def read_delimited(path: Path, decimal: str | None) -> Table:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     separator, rows, width = _layout(text)
     top = header_row([row for _, row in rows])
-    end, names = rows[top]
-    body = text[end:].rstrip("\n\x1a")
-    if not body.strip():
+    header_number, names = rows[top]
+    if len(rows) == top + 1:
         raise ValueError("it has a header but no rows")
-
-    last = _rows(body[body.rfind("\n") + 1 :], separator)
-    cut = last and len(last[0][1]) < width and body[body.rfind("\n") + 1 :].count('"') % 2 == 0
-    if cut and (len(last[0][1]) > 1 or not text.endswith("\n")):
-        raise ValueError(f"it looks truncated: its last row has {len(last[0][1])} of {width} cells")
+    _check_last_row(text, separator, width)
     if len(names) == width - 1 and any(row[-1].strip() for _, row in rows[top + 1 :]):
         names = ["", *names]  # R leaves out the heading of its row names
     names += [""] * (width - len(names))
@@ -73,18 +76,19 @@ def read_delimited(path: Path, decimal: str | None) -> Table:
         decimal = cells.decimal_mark(
             cell for cell in sample if not re.fullmatch(r"-?\d+,\d{3}", cell)
         )
-    frame = pd.read_csv(
-        # Blank lines stand in for the header, so that errors give the file's own line numbers.
-        io.BytesIO(("\n" * text.count("\n", 0, end) + body).encode()),
-        sep=r"\s+" if separator == " " else separator,
-        header=None,
-        names=range(len(names)),
-        decimal=decimal or ".",
-        skipinitialspace=True,
-        keep_default_na=False,
-        na_values=_EMPTY,
-        low_memory=False,
-    )
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        frame = pd.read_csv(
+            io.BytesIO(text.encode()),
+            sep=r"\s+" if separator == " " else separator,
+            skiprows=header_number,
+            header=None,
+            names=range(len(names)),
+            decimal=decimal or ".",
+            skipinitialspace=True,
+            keep_default_na=False,
+            na_values=_EMPTY,
+            low_memory=width < 1000,  # reading in chunks is faster, unless each is a few rows
+        )
     if not isinstance(frame.index, pd.RangeIndex):
         raise ValueError(f"its first row has more cells than the {len(names)} in its header")
     return from_frame(frame, names, decimal)

@@ -1,10 +1,10 @@
 """Classes from a column, and joining a file of labels on sample ids."""
 
 import difflib
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+import pandas as pd
 
 from dropreg.data.cells import fold
 from dropreg.data.columns import named_as_id, named_as_serial
@@ -33,8 +33,9 @@ def column_named(table: Table, name: str, role: str) -> int:
 
 def classes_of(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
     """The class names, each in its commonest spelling, and every row's index among them."""
+    codes, distinct = pd.factorize(labels)
     spellings: dict[str, str] = {}
-    for label, _ in Counter(labels).most_common():
+    for label in distinct[np.argsort(-np.bincount(codes), kind="stable")]:
         spellings.setdefault(fold(label), label)
     try:
         keys = sorted(spellings, key=float)
@@ -42,8 +43,9 @@ def classes_of(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
         keys = sorted(spellings)
     if len(keys) < 2:
         raise ValueError(f"the target needs at least two classes, but has only [{some(keys)}]")
-    index = {label: keys.index(fold(label)) for label in set(labels)}
-    return [spellings[key] for key in keys], np.array([index[label] for label in labels], np.int32)
+    index = {key: place for place, key in enumerate(keys)}
+    indices = np.array([index[fold(label)] for label in distinct], np.int32)
+    return [spellings[key] for key in keys], indices[codes]
 
 
 def id_columns(table: Table, name: str | None) -> list[int]:

@@ -41,7 +41,7 @@ class Source:
 def _read_workbook(path: Path, sheet: str | None, wanted: str | None, decimal: str | None) -> Table:
     if path.suffix.lower() != ".xls":
         files.check_archive(path)
-    workbook = python_calamine.CalamineWorkbook.from_path(path, load_merged_cells=False)
+    workbook = python_calamine.CalamineWorkbook.from_path(path)
     names = [
         name
         for name in workbook.sheet_names
@@ -51,7 +51,7 @@ def _read_workbook(path: Path, sheet: str | None, wanted: str | None, decimal: s
         raise ValueError(f"it has no sheet {sheet!r}, only {workbook.sheet_names}")
     tables = {}
     for name in names:
-        rows = workbook.get_sheet_by_name(name).to_python()
+        rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python()
         if len(rows) > 1:
             top = header_row(rows[:40])
             header = [f"{cell:.15g}" if isinstance(cell, float) else cell for cell in rows[top]]

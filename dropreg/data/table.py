@@ -85,8 +85,8 @@ def from_frame(
     )
     numbers[:, textual] = np.array(values)[codes].reshape(grid.shape)
     numbers[np.isinf(numbers)] = np.nan
+    has_word = np.array(spellings, object).astype(bool)[codes].reshape(grid.shape)
     grid = np.array(spellings, object)[codes].reshape(grid.shape)
-    has_word = grid != ""
 
     table = Table(
         [cells.tidy(name) for name in names],
