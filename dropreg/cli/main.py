@@ -36,7 +36,7 @@ def _verify(options: Namespace) -> int:
 
 
 def _study(options: Namespace) -> int:
-    from dropreg.studies.study import check_folder, unused_folder
+    from dropreg.studies.study import check_folder, new_folder
 
     if options.out:
         check_folder(options.out, options.overwrite)
@@ -46,7 +46,7 @@ def _study(options: Namespace) -> int:
     if strengths := _given(options, arguments.REGULARIZERS):
         settings["regularizer"] = dropreg.Regularizer(**strengths)
     study = getattr(dropreg, options.command)(data, seed=options.seed, progress=True, **settings)
-    folder = options.out or unused_folder(f"dropreg-{options.command}")
+    folder = options.out or new_folder(f"dropreg-{options.command}")
     # The numbers come first, so that they survive a failure to save.
     _show(options, study.to_dict() | {"out": str(folder)}, study)
     study.save(folder, overwrite=options.overwrite)

@@ -57,7 +57,8 @@ def _squared(activation: ActivationLike) -> Loss:
     phi = get_activation(activation)
 
     def value(z: Array, y: Array) -> Array:
-        return (phi.value(z) - y) ** 2
+        # Softmax's careful form is too slow to sample; `monte_carlo` allows for its rounding.
+        return (prediction_error(activation, z, y) if phi.elementwise else phi.value(z) - y) ** 2
 
     def remainder(mean: Array, noise: Array, y: Array) -> Array:
         bend = phi.remainder(mean, noise)
@@ -67,8 +68,15 @@ def _squared(activation: ActivationLike) -> Loss:
     return Loss(value, remainder, phi.elementwise)
 
 
+@jax.custom_jvp
 def _binary_cross_entropy(z: Array, y: Array) -> Array:
-    return jax.nn.softplus(z) - y * z
+    return jnp.where(z > 0, 1 - y, -y) * z + jnp.log1p(jnp.exp(-jnp.abs(z)))
+
+
+_binary_cross_entropy.defjvps(
+    lambda tangent, _, z, y: tangent * prediction_error("sigmoid", z, y),
+    lambda tangent, _, z, y: -tangent * z,
+)
 
 
 def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:

@@ -35,7 +35,7 @@ def grid_words(key: Array, rows: int, units: int) -> Array:
 
 
 def keep_threshold(keep: Array, drop: Array) -> Array:
-    """The largest word that keeps a unit: right to 2⁻³², and the same with and without x64."""
+    """The largest word that keeps a unit, to float32 precision: the same with and without x64."""
     rarer = jax.lax.stop_gradient(jnp.minimum(keep, drop)).astype(jnp.float32)
     words = jnp.round(rarer * 2.0**32).astype(jnp.uint32)
     return jnp.where(keep < drop, jnp.maximum(words, 1) - 1, _LARGEST_WORD - words)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-# "None" is left out: it is often a real category.
-MISSING = frozenset({"", "na", "n/a", "nan", "null", "?", "-", "--", "–", "—", ".", "<na>", "nat"})
+# "None" and "-" are left out: they are often real categories.
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "?", "--", "–", "—", ".", "<na>", "nat"})
 _SPREADSHEET_ERROR = re.compile(r"#[^\W\d][\w/.]*[?!]?")
 _DECORATION = re.compile(r"^[$€£¥']\s*|\s*[%€£]$|(?<=^-)[$€£¥]")
 _NUMBER = {

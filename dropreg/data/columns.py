@@ -1,25 +1,15 @@
 """Which columns of a table are features, and their encoding. Labels play no part in it."""
 
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from dropreg.data.cells import fold
+from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.table import Table
 
 MAX_CATEGORIES = 50
-
-_ID_WORD = re.compile(
-    r"(?i:(?<![a-z0-9])([ife]?id|ids|identifier|uuid|mrn)(?![a-z0-9]))|[a-z](ID|Id)$"
-)
-# These also name counts and measures, so they mark an id only if nearly all values differ.
-_SERIAL_WORD = re.compile(
-    r"(?<![a-z])(no|nr|num|number|code|key|index|idx|row|serial|record|case|sample|subject|patient"
-    r"|accession|barcode)(?![a-z])|#|(sample|patient|subject|case|record)id",
-    re.IGNORECASE,
-)
 
 
 class Feature(NamedTuple):
@@ -34,14 +24,6 @@ class Feature(NamedTuple):
         """The categories that get a column of 0 and 1. Of two, the first needs none."""
         categories = self.categories or ()
         return categories[1:] if len(categories) == 2 else categories
-
-
-def named_as_id(name: str) -> bool:
-    return bool(_ID_WORD.search(name))
-
-
-def named_as_serial(name: str) -> bool:
-    return bool(_SERIAL_WORD.search(name))
 
 
 def _is_numeric(table: Table, column: int) -> bool:
@@ -94,7 +76,8 @@ def choose_features(
         ):
             spellings = [fold(cell) for cell in table.text(column) if cell]
             count, levels = len(spellings), tuple(sorted(set(spellings)))
-            feature = feature._replace(categories=levels)
+            ticks = len(levels) == 1 and count < rows  # a mark or a blank
+            feature = feature._replace(categories=("", *levels) if ticks else levels)
             varied = len(levels) > min(MAX_CATEGORIES, max(count / 2, 2))
             if column not in categorical and (varied or named_as_id(name)):
                 reason = "ids or free text"

@@ -11,7 +11,8 @@ import numpy as np
 from dropreg.data import cells
 from dropreg.data.columns import Feature, choose_features, encode
 from dropreg.data.genotypes import MISSING_GENOTYPE, Matrix
-from dropreg.data.labels import classes_of, column_named, id_columns, join, some
+from dropreg.data.labels import NoCommonIdError, classes_of, column_named, join, some
+from dropreg.data.names import named_as_id
 from dropreg.data.sources import open_source
 from dropreg.data.table import Table
 
@@ -75,14 +76,26 @@ def _join_either_way(
     table = _sample_table(content)
     try:
         return content, *join(table, labels, target, id_name)
-    except LookupError:
+    except NoCommonIdError:
         if may_turn and isinstance(content, Table):
             return _join_either_way(content.transposed(), labels, target, id_name, False)
-    theirs = [labels.text(column)[0] for column in id_columns(labels, id_name)]
-    raise ValueError(
-        f"no sample id in the data matches one in the labels (such as [{some(theirs)}]); "
-        "labels are joined on ids, never by position, and --id names the column"
+        raise
+
+
+def _repeated_headers(table: Table) -> np.ndarray:
+    """Rows that spell out the header again, as when files are pasted together."""
+    matches = sum(
+        (words == table.names[column]).astype(int) for column, words in table.words.items()
     )
+    return np.broadcast_to(matches >= max(2, len(table.names) / 2), len(table.numbers))
+
+
+def _repeated_id(table: Table) -> str | None:
+    """A column of ids that recur, such as patients with several visits."""
+    for column, name in enumerate(table.names[:100]):
+        if named_as_id(name) and all(ids := table.text(column)) and 10 <= len(set(ids)) < len(ids):
+            return name
+    return None
 
 
 def read(
@@ -148,14 +161,17 @@ def read(
             )
         skip.add(id_index)
         notes.append(f"labels joined on {table.names[id_index]!r}")
-        if groups and other.find(groups):
+        if groups and other.find(groups) and not table.find(groups):
             group_values = join(table, other, other.find(groups)[0], id_column)[1]
+    if id_column and not (labels is not None and other.find(id_column)):
+        column_named(table, id_column, "id column")
+    if groups is None and (groups := _repeated_id(table)):
+        notes.append(f"rows that share their {groups!r} stay in the same fold")
     if groups and group_values is None:
         group_values = table.text(column_named(table, groups, "groups column"))
     skip.update(*(table.find(name) for name in (target, groups, id_column) if name))
 
-    # A header repeated further down, as when files are pasted together, is no sample.
-    labelled = values.astype(bool) & (values != target)
+    labelled = values.astype(bool) & ~_repeated_headers(table)
     if not labelled.all():
         notes.append(f"left out {np.count_nonzero(~labelled)} rows without a label")
     classes, y = classes_of(values[labelled])

@@ -12,6 +12,7 @@ import pandas as pd
 
 from dropreg.data import cells
 from dropreg.data.files import read_text
+from dropreg.data.names import named_as_id
 from dropreg.data.table import Table, from_frame, header_row
 
 # In order of preference: commas and spaces also occur inside cells.
@@ -49,12 +50,16 @@ def _check_last_row(text: str, separator: str, width: int) -> None:
 
 def _layout(text: str) -> tuple[str, list[tuple[int, list[str]]], int]:
     """The separator, the first rows, and the usual number of cells in a row."""
+    layouts = []
     for separator in (each for each in _SEPARATORS if each in text[: 4 * _SAMPLE_CHARACTERS]):
-        rows = _rows(text, separator)
+        rows = [] if layouts and separator == " " else _rows(text, separator)
         widths = [len(row) for _, row in rows[len(rows) // 3 :]]
         if widths and sum(width > 1 for width in widths) >= 0.7 * len(widths):
-            return separator, rows, Counter(widths).most_common(1)[0][0]
-    raise ValueError("it holds no table of at least two columns")
+            layouts.append((separator, rows, Counter(widths).most_common(1)[0][0]))
+    if not layouts:
+        raise ValueError("it holds no table of at least two columns")
+    # A mark that only occurs inside cells leaves the header in one piece.
+    return min(layouts, key=lambda layout: sum(len(row) == 1 for _, row in layout[1]))
 
 
 def read_delimited(path: Path, decimal: str | None) -> Table:
@@ -83,6 +88,8 @@ def read_delimited(path: Path, decimal: str | None) -> Table:
             skiprows=header_number,
             header=None,
             names=range(len(names)),
+            dtype={column: str for column, name in enumerate(names[:100]) if named_as_id(name)}
+            or None,
             decimal=decimal or ".",
             skipinitialspace=True,
             keep_default_na=False,

@@ -7,10 +7,14 @@ import numpy as np
 import pandas as pd
 
 from dropreg.data.cells import fold
-from dropreg.data.columns import named_as_id, named_as_serial
+from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.table import Table
 
 _POSITIONS = ("", "index", "idx", "row", "#", "unnamed:0")
+
+
+class NoCommonIdError(ValueError):
+    pass
 
 
 def some(names: Iterable[object]) -> str:
@@ -48,18 +52,29 @@ def classes_of(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
     return [spellings[key] for key in keys], indices[codes]
 
 
+def _counts_up(table: Table, column: int) -> bool:
+    return bool((np.diff(table.numbers[:, column]) == 1).all()) and len(table.numbers) > 1
+
+
 def id_columns(table: Table, name: str | None) -> list[int]:
     """Columns that could name samples. A bare row number cannot: that would join by position."""
     if name is not None and table.find(name):
         return table.find(name)
-    rows = len(table.numbers)
-    wordy = [column for column, words in table.words.items() if len(set(words)) > rows / 2]
-    named = [
+    headings = list(enumerate(table.names[:100]))
+    named = [column for column, heading in headings if named_as_id(heading)]
+    wordy = [c for c, words in table.words.items() if len(set(words)) > len(table.numbers) / 2]
+    serial = [
         column
-        for column, name in enumerate(table.names[:100])
-        if (named_as_id(name) or named_as_serial(name)) and fold(name) not in _POSITIONS
+        for column, heading in headings
+        if named_as_serial(heading) and fold(heading) not in _POSITIONS
+        if not _counts_up(table, column)
     ]
-    return list(dict.fromkeys([*sorted(wordy), *named]))
+    return list(dict.fromkeys([*named, *sorted(wordy), *serial]))
+
+
+def _id_key(sample: str) -> str:
+    # Spreadsheets drop leading zeros.
+    return str(int(sample)) if sample.isdecimal() else fold(sample)
 
 
 def join(table: Table, labels: Table, target: int, id_name: str | None) -> tuple[int, np.ndarray]:
@@ -69,14 +84,20 @@ def join(table: Table, labels: Table, target: int, id_name: str | None) -> tuple
         known: dict[str, set[str]] = {}
         for sample, value in zip(labels.text(theirs), values, strict=True):
             if sample:
-                known.setdefault(fold(sample), set()).add(value)
+                known.setdefault(_id_key(sample), set()).add(value)
         for ours in id_columns(table, id_name) if theirs != target else ():
-            ids = [fold(sample) for sample in table.text(ours)]
+            ids = [_id_key(sample) for sample in table.text(ours)]
             same_name = fold(table.names[ours]) == fold(labels.names[theirs])
-            score = len(known.keys() & set(ids)), same_name
+            shared = len(known.keys() & set(ids))
+            positional = _counts_up(table, ours) and _counts_up(labels, theirs)
+            score = shared > 0, not positional, shared, same_name
             found.append((score, ours, [known.get(sample, set()) for sample in ids]))
-    if not found or max(score for score, *_ in found)[0] == 0:
-        raise LookupError
+    if not found or max(score for score, *_ in found)[0] is False:
+        examples = [labels.text(column)[0] for column in id_columns(labels, id_name)]
+        raise NoCommonIdError(
+            f"no sample id in the data matches one in the labels (such as [{some(examples)}]); "
+            "labels are joined on ids, never by position, and --id names the column"
+        )
     top = max(score for score, *_ in found)
     (_, column, matches), *rivals = (each for each in found if each[0] == top)
     if any(other != matches for *_, other in rivals):

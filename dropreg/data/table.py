@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dropreg.data import cells
+from dropreg.data.names import named_as_id
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +66,10 @@ class Table:
         return Table(["sample id", *self.text(0)], numbers, words)
 
 
+def _loses_digits(cell: object) -> bool:
+    return isinstance(cell, str) and cell.isdigit() and (len(cell) > 15 or cell.startswith("0"))
+
+
 def from_frame(
     frame: pd.DataFrame, names: Sequence[object] | None = None, decimal: str | None = None
 ) -> Table:
@@ -79,19 +84,30 @@ def from_frame(
     rest = frame.iloc[:, textual]
     grid = rest.to_numpy(object)
     codes, distinct = pd.factorize(grid.ravel())
+    if any(cell in (0, 1) for cell in distinct):  # True equals 1, and must not stand for it
+        spelled = [str(cell) if isinstance(cell, bool) else cell for cell in grid.ravel()]
+        codes, distinct = pd.factorize(np.array(spelled, object))
     decimal = decimal or cells.decimal_mark(distinct) or "."
     values, spellings = zip(
         *(cells.parse(cell, decimal) for cell in [*distinct, None]), strict=True
     )
     numbers[:, textual] = np.array(values)[codes].reshape(grid.shape)
     numbers[np.isinf(numbers)] = np.nan
-    has_word = np.array(spellings, object).astype(bool)[codes].reshape(grid.shape)
-    grid = np.array(spellings, object)[codes].reshape(grid.shape)
+    words = np.array(spellings, object)[codes].reshape(grid.shape)
+    if "-" in spellings:  # a dash is a blank, except beside a plus
+        words[(words == "-") & ~(words == "+").any(0)] = ""
+    for index, column in enumerate(textual):
+        if named_as_id(str(names[column])) and any(map(_loses_digits, grid[:, index])):
+            words[:, index] = [
+                cells.tidy(cell) if pd.notna(cell) else "" for cell in grid[:, index]
+            ]
+            numbers[:, column] = np.nan
+    has_word = words.astype(bool)
 
     table = Table(
         [cells.tidy(name) for name in names],
         numbers,
-        {textual[index]: grid[:, index] for index in np.flatnonzero(has_word.any(0))},
+        {textual[index]: words[:, index] for index in np.flatnonzero(has_word.any(0))},
         frozenset(rest.select_dtypes("category").columns),
     )
     return table.rows(has_word.any(1) | ~np.isnan(numbers).all(1))

@@ -27,7 +27,8 @@ def gaussian(head: HeadLike, x: ArrayLike, y: ArrayLike, *, keep: ArrayLike) -> 
 
     It improves as more inputs share the variance, and it is the exact penalty of Gaussian dropout.
     Outputs that separate are integrated by quadrature. Coupled ones, such as softmax, use a fixed
-    quasi-random rule that is good to about 1%. Arguments are those of `exact`.
+    quasi-random rule. It is good to about 1% unless the penalty comes from beyond three deviations,
+    as when every example is very confident; it is then too small. Arguments are those of `exact`.
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "relu")

@@ -1,8 +1,10 @@
 """Proven two-sided bounds. The proofs are in theory/taylor-bound-corrected.md."""
 
+import dataclasses
 from functools import cache, reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -45,6 +47,7 @@ def _bounds(problem: Problem) -> Bounds:
             "bounds are proven only for the built-in activation and loss names; "
             "for a function of your own use penalty.monte_carlo"
         )
+    problem = _balanced(problem)
     if activation in ("identity", "exp"):
         penalties = exact_penalties(problem)
         interval = Bounds(penalties, penalties)
@@ -56,6 +59,14 @@ def _bounds(problem: Problem) -> Bounds:
         interval = _logistic(problem)
     lower, upper = _round_outwards(interval)
     return Bounds(lower.sum(1).mean(), upper.sum(1).mean())
+
+
+def _balanced(problem: Problem) -> Problem:
+    """The same terms x_j·W_j with each W_j near 1, so that fourth powers stay in range."""
+    largest = jax.lax.stop_gradient(jnp.abs(problem.head.kernel).max(1))
+    size = jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1])
+    head = dataclasses.replace(problem.head, kernel=problem.head.kernel / size[:, None])
+    return problem._replace(head=head, x=problem.x * size[None])
 
 
 def _round_outwards(interval: Bounds) -> Bounds:
@@ -198,6 +209,7 @@ def _softmax(problem: Problem) -> Bounds:
 
 def inference_gap_bounds(problem: Problem) -> Bounds:
     """Bounds on E φ(z) − φ(μ), each (n, k); infinite for a function of the user's."""
+    problem = _balanced(problem)
     activation, variance = problem.head.activation, problem.cumulant(2)
     if callable(activation):
         infinite = jnp.full_like(variance, jnp.inf)

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -185,6 +186,19 @@ def _allocate(deviation: Array, runs_each: int) -> Array:
     return even + jnp.diff(jnp.minimum(ends, spare).at[-1].set(spare), prepend=0)
 
 
+def _rounding(problem: Problem, control: Control | None, share: Array) -> Array:
+    """The size of the error from rounding the loss, the logits and the control's mean."""
+    eps, value = float(jnp.finfo(share.dtype).eps), partial(problem.loss.value, y=problem.y)
+    typical = problem.mean + jnp.sqrt(problem.cumulant(2))
+    moved = jnp.abs(value(typical + eps * jnp.abs(typical)) - value(typical))
+    errors = (eps * jnp.abs(value(problem.mean)) + moved).sum(1)
+    if isinstance(control, Waves):
+        errors += eps * jnp.abs(control.coefficients).sum((1, 2))
+    # Probabilities near 1 all round the same way, so that error does not average out.
+    shared = eps * share.sum() if problem.head.activation == "softmax" else 0
+    return jnp.linalg.norm(share * errors) + shared
+
+
 def sample_penalty(
     problem: Problem,
     key: Array,
@@ -204,14 +218,11 @@ def sample_penalty(
         jnp.array(runs_each),
         jnp.arange(rows * runs_each) // runs_each,
     )
-    magnitude = jnp.abs(still.loss.value(still.mean, still.y)).sum(1)
     if variance_reduction:
         pilot_key, key = jax.random.split(key)
         control, deviation = _pilot(pilot_key, _Runs(still, noise, _run_length(num_samples)))
         counts = _allocate(deviation, runs_each)
         examples = jnp.repeat(jnp.arange(rows), counts, total_repeat_length=len(examples))
-        if isinstance(control, Waves):
-            magnitude += jnp.abs(control.coefficients).sum((1, 2))
     # Examples without noise add exactly nothing, not rounding error.
     share = (still.cumulant(2) != 0).any(1).astype(dtype) / rows
     weights = (share / counts.astype(dtype))[examples]
@@ -227,7 +238,7 @@ def sample_penalty(
         means, variances = _Runs(problem, noise, length).map(key, one_block, examples)
         return (weights * means).sum(), (weights**2 * variances).sum()
 
-    rounding = float(jnp.finfo(dtype).eps) * jnp.linalg.norm(share * magnitude)
+    rounding = _rounding(still, control, share)
     if tolerance is not None:
         rtol, atol = (jnp.where(part >= 0, part.astype(dtype), jnp.nan) for part in tolerance)
         tolerance, rounding = (rtol, atol), rounding + 0 * (rtol + atol)

@@ -37,7 +37,7 @@ class Candidate:
     @property
     def name(self) -> str:
         given = self.setting.regularizer.given().items()
-        parts = [field if value is True else f"{field} {value:g}" for field, value in given]
+        parts = [field if value is True else f"{field} {value}" for field, value in given]
         default = "as published" if self.setting.model.default_regularizer else "none"
         return (", ".join(parts) or default) + (
             "" if self.standardize.power == 1 else ", √ scaling"

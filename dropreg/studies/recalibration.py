@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dropreg.networks.network import OUTPUT
+from dropreg.studies.scores import log_loss
 from dropreg.training.fitted import Fitted
 
 _SHRINKAGE = 1e-3
@@ -21,6 +22,12 @@ class Recalibration(NamedTuple):
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
         return logits @ self.matrix + self.offset
+
+    def tempered(self, logits: np.ndarray, y: np.ndarray) -> "Recalibration":
+        """The same classes, with the confidence that gives the lowest log loss on these rows."""
+        corrected = self(logits)
+        factor = min(np.geomspace(0.05, 2, 17), key=lambda each: log_loss(each * corrected, y))
+        return Recalibration(factor * self.matrix, factor * self.offset)
 
     def fold_into(self, fitted: Fitted) -> Fitted:
         """The same model, with the correction multiplied into its output layer."""

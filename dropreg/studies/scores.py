@@ -31,7 +31,7 @@ def class_logits(logits: np.ndarray) -> np.ndarray:
     return np.hstack([0 * logits, logits]) if logits.shape[1] == 1 else logits
 
 
-def _log_loss(logits: np.ndarray, y: np.ndarray) -> float:
+def log_loss(logits: np.ndarray, y: np.ndarray) -> float:
     return float(-special.log_softmax(logits, 1)[np.arange(len(y)), y].mean())
 
 
@@ -45,7 +45,7 @@ def score(logits: np.ndarray, y: np.ndarray) -> Scores:
         (float(low), float(high)),
         float(metrics.balanced_accuracy_score(y, logits.argmax(1))),
         float(np.mean(areas)),
-        _log_loss(logits, y),
+        log_loss(logits, y),
     )
 
 

@@ -1,5 +1,6 @@
 """The result of `train` or `compare`, as text, JSON and a folder."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -46,8 +47,13 @@ def check_folder(folder: PathLike, overwrite: bool) -> None:
         raise PermissionError(f"{path} cannot be written to")
 
 
-def unused_folder(stem: str) -> Path:
-    return next(path for n in itertools.count(1) if not (path := Path(f"{stem}-{n}")).exists())
+def new_folder(stem: str) -> Path:
+    """Makes the first of stem-1, stem-2, ... that does not exist, even beside other processes."""
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (path := Path(f"{stem}-{number}")).mkdir()
+            break
+    return path
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from dropreg.training import storage
 from dropreg.training.epoch import Progress
 from dropreg.training.history import Log
+from dropreg.training.setting import Setting
+from dropreg.training.step import Recipe
 
 # Saving takes at most about this share of the time.
 _TIME_SHARE = 0.1
@@ -26,6 +30,19 @@ def fingerprint(tree: Any) -> int:
         for rows in np.array_split(np.atleast_1d(leaf), 1 + leaf.nbytes // 2**24):
             checksum = zlib.crc32(rows.tobytes(), checksum)
     return checksum
+
+
+def describe_optimizer(setting: Setting) -> str | int:
+    """Its name; for an optax transformation, which has none, a checksum of the step's program."""
+    if isinstance(setting.optimizer, str):
+        return setting.optimizer
+    recipe = Recipe(setting.numbers(), setting.model, setting.optimizer)
+
+    def step(key: Array, x: Array) -> Any:
+        y = None if setting.model.unsupervised else jnp.zeros(1, int)
+        return recipe.step(key, recipe.start(setting.model.init(key, x)), x, y, jnp.ones(1, bool))
+
+    return zlib.crc32(jax.jit(step).lower(jax.random.key(0), jnp.ones((1, 1))).as_text().encode())
 
 
 class Checkpoint:
@@ -43,12 +60,6 @@ class Checkpoint:
         changed = [
             name for name, value in self._identity.items() if header["identity"][name] != value
         ]
-        leaves, structure = jax.tree.flatten(progress)
-        saved = [arrays[str(index)] for index in range(len(arrays))]
-        if not changed and [(a.shape, a.dtype) for a in saved] != [
-            (a.shape, a.dtype) for a in leaves
-        ]:
-            changed = ["optimizer"]
         log = Log(**header["log"])
         if log.epochs > epochs:
             changed.append(f"epochs (it has run {log.epochs})")
@@ -57,7 +68,8 @@ class Checkpoint:
                 f"checkpoint {self._path} belongs to a run that differs in {', '.join(changed)}; "
                 "delete it or name another file"
             )
-        return jax.device_put(jax.tree.unflatten(structure, saved)), log
+        saved = [arrays[str(index)] for index in range(len(arrays))]
+        return jax.device_put(jax.tree.unflatten(jax.tree.structure(progress), saved)), log
 
     def save(self, progress: Progress, log: Log, last: bool) -> None:
         start = time.monotonic()

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_inputs, check_key
 from dropreg.networks.network import Network
-from dropreg.training.checkpoint import Checkpoint, fingerprint
+from dropreg.training.checkpoint import Checkpoint, describe_optimizer, fingerprint
 from dropreg.training.cohorts import Run, make_cohorts, make_runs
 from dropreg.training.fitted import Fitted
 from dropreg.training.loop import Job, Monitor, Split, Workspace, run_jobs
@@ -68,6 +68,7 @@ def fit(
             "data": fingerprint((job.workspace.x, job.workspace.y, job.split)),
             "standardize": check_standardize(standardize),
             "path": job.cohort.path,
+            "optimizer": describe_optimizer(run.setting),
         }
         job = job._replace(checkpoint=Checkpoint(checkpoint, identity))
     jobs = [job._replace(monitor=monitor)]

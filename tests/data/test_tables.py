@@ -59,6 +59,8 @@ VARIANTS = {
     "spaces and case": CLEAN.replace("Class", " CLASS ")
     .replace("ill", "Ill ", 1)
     .replace(",", ", "),
+    "sampled pandas index": FRAME.set_axis(RNG.permutation(999)[:ROWS]).to_csv(),
+    "bars in cells": FRAME.assign(note=[f"A{i}|1" for i in range(ROWS)]).to_csv(index=False),
     "pandas index": FRAME.to_csv(),
     "r row names": FRAME.to_csv().removeprefix(","),
     "repeated header": CLEAN.replace("ill\n", "ill\n" + CLEAN.split("\n")[0] + "\n", 1),
@@ -108,6 +110,42 @@ def test_strays_are_missing_and_categories_are_encoded(tmp_path):
     assert "2 stray cells count as missing: '1.99.', 'a'" in repr(data)
 
 
+def test_signs_ticks_booleans_and_a_class_named_like_its_column(tmp_path):
+    pattern = np.arange(ROWS) % 3 == 0
+    frame = pd.DataFrame(
+        {
+            "flag": pattern,
+            "count": [1, 1, None] * 10,
+            "sign": np.where(pattern, "-", "+"),
+            "tick": np.where(pattern, "x", ""),
+            "cancer": ["cancer", "benign", "normal"] * 10,
+        }
+    )
+    frame.to_excel(tmp_path / "data.xlsx", index=False)
+    data = dropreg.read(tmp_path / "data.xlsx", "cancer")
+    np.testing.assert_array_equal(data.x.T, [pattern, frame["count"], pattern, pattern])
+    assert np.bincount(data.y).tolist() == [10, 10, 10]
+
+
+def test_recurring_patients_are_groups_and_not_features(tmp_path):
+    data = read(tmp_path, FRAME.assign(Patient=np.arange(ROWS) // 3).to_csv(index=False))
+    assert_clean(data)
+    assert len(set(data.groups)) == 10
+
+
+def test_row_numbers_do_not_outvote_real_ids(tmp_path):
+    frame = FRAME.assign(No=range(ROWS), code=[f"{i:04}" for i in RNG.permutation(ROWS)])
+    frame = frame.rename(columns={"code": "sample id"})
+    labels = frame[["sample id", "Class"]][::-1].assign(No=range(ROWS))
+    labels.assign(**{"sample id": [*labels["sample id"][:-1].astype(int), 99]}).to_csv(
+        tmp_path / "l.csv", index=False
+    )
+    content = frame.drop(columns="Class").to_csv(index=False)
+    data = read(tmp_path, content, labels=tmp_path / "l.csv", drop_unmatched=True)
+    np.testing.assert_array_equal(data.y, Y[1:])
+    assert read_matching(tmp_path / "data.csv", data.features).ids == list(frame["sample id"])
+
+
 def test_options_override_the_choices(tmp_path):
     content = FRAME.assign(day=range(ROWS), family=np.arange(ROWS) // 3).to_csv(index=False)
     data = read(
@@ -147,6 +185,7 @@ def test_labels_join_on_ids_and_never_on_position(in_rows, tmp_path):
     [
         (CLEAN, {"target": "Klass"}, "unknown target 'Klass'; did you mean 'Class'"),
         (CLEAN.replace("ill", "well"), {}, "at least two classes"),
+        (CLEAN, {"id_column": "who"}, "unknown id column"),
         (CLEAN[:-12], {}, "truncated"),
         (gzip.compress(CLEAN.encode())[:-30], {"name": "a.csv.gz"}, "truncated"),
         (b"PK\x03\x04 cut", {"name": "a.xlsx"}, "truncated"),

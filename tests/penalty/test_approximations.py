@@ -75,6 +75,13 @@ def test_bounds_close_in(kind, x64):
     assert upper - lower < 1e-2 * abs(oracles.penalty(small, x, y, 0.7))
 
 
+def test_bounds_survive_opposite_extreme_scales():
+    head = dropreg.Head(np.array([[4e9]]), np.array([-0.4]), "sigmoid", "cross_entropy")
+    x, y = np.array([[1e-10]]), np.ones((1, 1))
+    lower, upper = penalty.bounds(head, x, y, keep=0.99)
+    assert lower <= oracles.penalty(head, x, y, 0.99) <= upper
+
+
 def test_bounds_refuse_unknown_functions():
     head = dropreg.Head(np.ones((2, 1)), None, jax.nn.gelu)
     with pytest.raises(ValueError, match="built-in"):

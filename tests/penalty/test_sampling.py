@@ -6,6 +6,7 @@ import numpy as np
 import oracles
 import pytest
 
+import dropreg
 from dropreg import penalty
 
 KEY = jax.random.key(0)
@@ -58,6 +59,15 @@ def test_gaussian_noise(reduced):
     case = oracles.random_case(("relu", "squared"), scale=2)
     options = ("num_samples", 256), ("noise", "gaussian"), ("variance_reduction", reduced)
     assert_calibrated(many(*case, 0.7, options), oracles.normal_penalty(*case, 0.7))
+
+
+def test_rounding_neither_biases_nor_hides():
+    x = np.ones((1, 1))
+    confident = dropreg.Head(x, [14.0], *SIGMOID)
+    estimate = penalty.monte_carlo(KEY, confident, x, [1], keep=0.5, variance_reduction=False)
+    assert abs(estimate.mean - np.exp(-15) * (np.cosh(1) - 1)) < 4 * estimate.stderr < 1e-7
+    distant = penalty.monte_carlo(KEY, dropreg.Head(0.02 * x, [1e6]), x, 1e6 * x, keep=0.5)
+    assert abs(distant.mean - 0.02**2) < 2 * distant.stderr
 
 
 def test_samples_to_a_tolerance():

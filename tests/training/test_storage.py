@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import dropreg
@@ -95,6 +96,14 @@ runpy.run_path({__file__!r})["train"](checkpoint=sys.argv[1], monitor=die_in_epo
     resumed = train(checkpoint=path, monitor=lambda _: epochs_run.append(1) or {})
     assert 3 <= len(epochs_run) < 6
     assert_same(resumed, train())
+
+
+def test_a_checkpoint_tells_optax_optimizers_apart(tmp_path):
+    options = {"checkpoint": tmp_path / "run", "momentum": 0}
+    train(optimizer=optax.adam(1e-3), epochs=1, **options)
+    assert len(train(optimizer=optax.adam(1e-3), epochs=2, **options).history["loss"]) == 2
+    with pytest.raises(ValueError, match="differs in optimizer"):
+        train(optimizer=optax.adam(1e-5), **options)
 
 
 def test_a_row_space_run_can_be_extended_but_not_changed(tmp_path):
