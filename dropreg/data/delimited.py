@@ -20,6 +20,8 @@ _SEPARATORS = "\t;|, "
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS, _SAMPLE_CELLS = 40, 2**17, 500
 _EMPTY = ["", "NA", "N/A", "NaN", "nan", "?", "#N/A"]
 
+Layout = tuple[str, list[tuple[int, list[str]]], int]
+
 
 def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
     """The first rows that are not blank, each with its number."""
@@ -48,9 +50,9 @@ def _check_last_row(text: str, separator: str, width: int) -> None:
         raise ValueError(f"it looks truncated: its last row has {count} of {width} cells")
 
 
-def _layout(text: str) -> tuple[str, list[tuple[int, list[str]]], int]:
+def _layout(text: str) -> Layout:
     """The separator, the first rows, and the usual number of cells in a row."""
-    layouts = []
+    layouts: list[Layout] = []
     for separator in (each for each in _SEPARATORS if each in text[: 4 * _SAMPLE_CHARACTERS]):
         rows = [] if layouts and separator == " " else _rows(text, separator)
         widths = [len(row) for _, row in rows[len(rows) // 3 :]]

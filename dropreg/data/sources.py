@@ -91,16 +91,18 @@ def _read_npz(path: Path) -> Source:
     if len(matrices) != 1 or arrays[matrices[0]].ndim != 2:
         raise ValueError(f"it needs one matrix named x, but holds {list(arrays)}")
     x = arrays.pop(matrices[0])
-    names = [f"x{column}" for column in range(x.shape[1])] if listed is None else listed.tolist()
+    names = (
+        [f"x{column}" for column in range(x.shape[1])]
+        if listed is None
+        else list(map(cells.tidy, listed))
+    )
     if len(names) != x.shape[1]:
         raise ValueError(f"it has {len(names)} feature_names for {x.shape[1]} columns")
     vectors = {name: a.ravel() for name, a in arrays.items() if a.shape in ((len(x),), (len(x), 1))}
     # The row numbers keep a row whose label is missing from passing for a blank one.
     samples = from_frame(pd.DataFrame({"": np.arange(len(x)), **vectors}))
     values = x if x.dtype == np.int8 else x.astype(np.float32, copy=False)
-    return Source(
-        Matrix(values, list(map(cells.tidy, names)), samples), "y" if "y" in vectors else None
-    )
+    return Source(Matrix(values, names, samples), "y" if "y" in vectors else None)
 
 
 def _read_named(name: str) -> Source:

@@ -3,7 +3,6 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -188,10 +187,10 @@ def _allocate(deviation: Array, runs_each: int) -> Array:
 
 def _rounding(problem: Problem, control: Control | None, share: Array) -> Array:
     """The size of the error from rounding the loss, the logits and the control's mean."""
-    eps, value = float(jnp.finfo(share.dtype).eps), partial(problem.loss.value, y=problem.y)
+    eps, value, y = float(jnp.finfo(share.dtype).eps), problem.loss.value, problem.y
     typical = problem.mean + jnp.sqrt(problem.cumulant(2))
-    moved = jnp.abs(value(typical + eps * jnp.abs(typical)) - value(typical))
-    errors = (eps * jnp.abs(value(problem.mean)) + moved).sum(1)
+    moved = jnp.abs(value(typical + eps * jnp.abs(typical), y) - value(typical, y))
+    errors = (eps * jnp.abs(value(problem.mean, y)) + moved).sum(1)
     if isinstance(control, Waves):
         errors += eps * jnp.abs(control.coefficients).sum((1, 2))
     # Probabilities near 1 all round the same way, so that error does not average out.

@@ -51,7 +51,7 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
         return Setting(_NETWORKS[model](outputs=outputs), optimizer="adam", epochs=50)
 
     # Small batches are safe when the rows can be fitted exactly, since the noise then dies out.
-    batch_size = 32 if features > rows else 256
+    batch_size = 32 if features > rows else 256 if model == "mlp" else 1024
     epochs = min(
         max(math.ceil(600 / math.ceil(rows / batch_size)), 30 if rows < 20_000 else 5), 200
     )

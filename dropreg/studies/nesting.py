@@ -58,7 +58,9 @@ def _best_form(
     for rows in (fold == index for index in np.unique(fold)):
         corrected[rows] = fit_recalibration(logits[~rows], y[~rows])(logits[rows])
     loss = selection_loss(corrected, y)
-    return (loss, fit_recalibration(logits, y).tempered(logits, y)) if loss < plain else (plain, None)
+    return (
+        (loss, fit_recalibration(logits, y).tempered(logits, y)) if loss < plain else (plain, None)
+    )
 
 
 def assess(fold: np.ndarray, y: np.ndarray, parts: Sequence[np.ndarray]) -> Assessment:

@@ -52,6 +52,8 @@ class Setting:
             raise TypeError(
                 f"model must be one of dropreg's models, such as MLP; got {self.model!r}"
             )
+        if self.regularizer is None:
+            object.__setattr__(self, "regularizer", Regularizer())
         if not isinstance(self.regularizer, Regularizer):
             raise TypeError(f"regularizer must be a dropreg.Regularizer, got {self.regularizer!r}")
         for field in ("epochs", "batch_size"):

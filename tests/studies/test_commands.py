@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -56,6 +57,14 @@ def test_train_then_predict_and_gap(file, capsys, tmp_path):
     )
     assert gap["inference_gap"] < 0
     assert "anisotropy" in run(capsys, "gap", result["out"], "new.csv")
+
+
+def test_a_model_saved_in_the_first_format_still_predicts(tmp_path):
+    new = tmp_path / "new.csv"
+    new.write_text("colour,size\nRed,9\nblue,1\n")
+    predictions = dropreg.predict(Path(__file__).with_name("classifier-v1.npz"), new)
+    assert predictions.predicted == ["large", "small"]
+    assert predictions.uncertainty.min() > 0
 
 
 def test_earlier_results_are_kept_unless_asked(file, capsys, tmp_path):

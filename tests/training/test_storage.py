@@ -100,10 +100,10 @@ runpy.run_path({__file__!r})["train"](checkpoint=sys.argv[1], monitor=die_in_epo
 
 def test_a_checkpoint_tells_optax_optimizers_apart(tmp_path):
     options = {"checkpoint": tmp_path / "run", "momentum": 0}
-    train(optimizer=optax.adam(1e-3), epochs=1, **options)
-    assert len(train(optimizer=optax.adam(1e-3), epochs=2, **options).history["loss"]) == 2
+    train(optimizer=optax.sgd(1e-3), epochs=1, **options)
+    assert len(train(optimizer=optax.sgd(1e-3), epochs=2, **options).history["loss"]) == 2
     with pytest.raises(ValueError, match="differs in optimizer"):
-        train(optimizer=optax.adam(1e-5), **options)
+        train(optimizer=optax.sgd(1e-5), **options)
 
 
 def test_a_row_space_run_can_be_extended_but_not_changed(tmp_path):
