@@ -78,7 +78,7 @@ def draw(records: dict[str, list[dict]], steps: int, title: str, path: str) -> N
         for (method, folds), style in zip(records.items(), ("-", "--", ":"), strict=True):
             axis.plot(grid, np.mean([fold[name] for fold in folds], 0), style, label=method)
         axis.set(xlabel="step", title=name)
-    axes[0, 0].legend(frameon=False)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(title)
     figure.savefig(path, dpi=90)
 

@@ -57,19 +57,19 @@ def _fold_batches(
         mask = index * size + jnp.arange(size, dtype=jnp.int32) < batches.count
         x, y = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), (data.x, data.y))
         carry, metrics = visit(carry, index, scale(x, data.scaling, dtype), y, mask)
-        return carry, metrics, mask.sum().astype(dtype) / batches.count.astype(dtype)
+        return carry, metrics, mask.sum().astype(dtype)
 
     def body(index: Array, loop: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        carry, table, shares = loop
-        carry, metrics, share = visit_batch(index, carry)
+        carry, table, counts = loop
+        carry, metrics, count = visit_batch(index, carry)
         row = jnp.stack([metrics[name] for name in names])
-        return carry, table.at[index].set(row), shares.at[index].set(share)
+        return carry, table.at[index].set(row), counts.at[index].set(count)
 
     names = sorted(jax.eval_shape(visit_batch, jnp.int32(0), carry)[1])
     table = jnp.zeros((len(batches.rows), len(names)), dtype)
     steps = ceil_div(batches.count, size)
-    carry, table, shares = jax.lax.fori_loop(jnp.int32(0), steps, body, (carry, table, table[:, 0]))
-    means = (table * shares[:, None]).sum(0)
+    carry, table, counts = jax.lax.fori_loop(jnp.int32(0), steps, body, (carry, table, table[:, 0]))
+    means = (table * counts[:, None]).sum(0) / counts.sum()
     return carry, dict(zip(names, means, strict=True)), dict(zip(names, table[0], strict=True))
 
 

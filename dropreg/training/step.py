@@ -61,8 +61,8 @@ def measure(
         rows["accuracy"] = (z.argmax(1) == y.argmax(1)).astype(z.dtype)
     if outputs.reconstruction is not None:
         rows["reconstruction"] = ((outputs.reconstruction - x) ** 2).mean(1)
-    share = mask.astype(z.dtype) / mask.sum().astype(z.dtype)
-    return {name: (share * values).sum() for name, values in rows.items()}, statistics
+    real = mask.astype(z.dtype)
+    return {name: (real * values).sum() / real.sum() for name, values in rows.items()}, statistics
 
 
 @jax.tree_util.register_dataclass
