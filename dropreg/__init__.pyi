@@ -2,9 +2,11 @@ from . import claims as claims
 from . import penalty as penalty
 from .claims.catalogue import verify as verify
 from .core.estimate import Estimate as Estimate
-from .core.head import Head as Head
 from .data.dataset import Dataset as Dataset
 from .data.dataset import read as read
+from .models.head import Head as Head
+from .models.net import DropoutNet as DropoutNet
+from .models.net import from_flax as from_flax
 from .networks.models import MLP as MLP
 from .networks.models import Autoencoder as Autoencoder
 from .networks.models import BasicNetwork as BasicNetwork
@@ -31,8 +33,6 @@ from .studies.estimator import DropoutClassifier as DropoutClassifier
 from .studies.selection import compare as compare
 from .studies.selection import train as train
 from .studies.study import Study as Study
-from .tracing.net import DropoutNet as DropoutNet
-from .tracing.net import from_flax as from_flax
 from .training.cross_validation import CrossValidation as CrossValidation
 from .training.cross_validation import cross_validate as cross_validate
 from .training.fitted import Fitted as Fitted

@@ -1,16 +1,8 @@
-import os
-
 import jax
 import pytest
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 3)
-# Compiling takes most of the time of small tests.
-jax.config.update("jax_disable_most_optimizations", True)
-flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):  # later versions have only the slower compiler
-    flags.append("--xla_cpu_use_fusion_emitters=false")
-os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 @pytest.fixture

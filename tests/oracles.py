@@ -101,3 +101,35 @@ def normal_penalty(head, x, y, keep):
     deviation = np.sqrt((x**2 * (1 - keep) / keep) @ head.kernel**2)
     change = loss(head, mean + deviation * t[:, None, None], y) - loss(head, mean, y)
     return np.trapezoid(stats.norm.pdf(t) * change.mean(1), t)
+
+
+def normal_softmax_penalty(head, row, label, keep, samples=2**18):
+    """One example's penalty under normal noise and its error, by importance sampling in float64.
+
+    Half of the points are shifted to where some class overtakes the label.
+    """
+    rng, kernel = np.random.default_rng(0), np.asarray(head.kernel, float)
+    root = (kernel - kernel[:, label, None]).T * row * np.sqrt((1 - keep) / keep)
+    root = np.linalg.qr(root.T, mode="r").T
+    mean = row @ kernel + head.bias
+    mean, y = mean - mean[label], np.arange(len(mean)) == label
+    variance = (root**2).sum(1) + y
+    tilt = np.clip(-mean / variance, 0, 2 if head.loss == "squared" else 1)
+    share = special.softmax(np.where(y, -np.inf, -(tilt**2) * variance / 2 * (mean < 0)))
+    share = np.where(y, 0.5, 0.1 / (len(y) - 1) + 0.4 * share)
+
+    def f(z):
+        if head.loss == "cross_entropy":
+            return np.logaddexp(0, special.logsumexp(z[..., ~y], -1))
+        wrong = special.softmax(z, -1)[..., ~y]
+        return (wrong**2).sum(-1) + wrong.sum(-1) ** 2
+
+    slope = np.array([(f(mean + step) - f(mean - step)) / 2e-4 for step in 1e-4 * root.T])
+    values = []
+    for _ in range(samples // 2**13):
+        chosen = rng.choice(len(y), 2**13, p=share)
+        points = rng.normal(size=(2**13, root.shape[1])) + (tilt[:, None] * root)[chosen]
+        change = points @ root.T
+        ratio = np.exp(tilt * change - tilt**2 * variance / 2) @ share
+        values.append(np.mean((f(mean + change) - f(mean) - points @ slope) / ratio))
+    return np.mean(values), stats.sem(values)

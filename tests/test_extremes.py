@@ -78,3 +78,29 @@ storage.write(sys.argv[1], "model", {}, {})
     (tmp_path / "model").write_bytes(b"old")
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "model"]).returncode == 9
     assert (tmp_path / "model").read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_integers_past_32_bits_do_not_wrap(dtype):
+    x, kernel, y = (
+        np.array([[5_000_000_000], [7]], dtype),
+        np.full((1, 1), 1e-9, "f"),
+        np.zeros((2, 1)),
+    )
+
+    def dropped(x, key):
+        return jnp.where(jax.random.bernoulli(key, 0.8, x.shape), x.astype("f") / 0.8, 0) @ kernel
+
+    for model in dropreg.Head(kernel), dropreg.from_flax(dropped, loss="squared"):
+        assert penalty.exact(model, x, y, keep=0.8) == pytest.approx(6.25 / 2)
+        assert model.clean_loss(0 * x, x) == pytest.approx(25e18 / 2)
+    hashed = dropreg.from_flax(lambda x, key: dropped(x % 1000, key), loss="squared")
+    with pytest.raises(ValueError, match="integers that need 64 bits"):
+        penalty.exact(hashed, x, y)
+
+
+def test_training_on_integers_past_32_bits():
+    x = np.arange(40)[:, None] * 2**32
+    options = {"standardize": True, "learning_rate": 0.3, "validation": (x, x[:, 0] // 2)}
+    fitted = dropreg.fit(KEY, dropreg.LinearRegression(), x, x[:, 0] // 2, **options)
+    np.testing.assert_allclose(fitted.predict(x[1:]), x[1:, 0] / 2, rtol=1e-3)

@@ -15,13 +15,12 @@ PACKAGE = Path(__file__).parents[1] / "dropreg"
 ALLOWED = {
     "core": set(),
     "data": set(),
-    "heads": {"core"},
-    "tracing": {"core"},
-    "deep": {"core", "heads", "tracing"},
-    "penalty": {"core", "heads", "tracing", "deep"},
+    "models": {"core"},
+    "routes": {"core", "models"},
+    "penalty": {"core", "models", "routes"},
     "networks": {"core"},
-    "training": {"core", "heads", "tracing", "deep", "networks"},
-    "claims": {"core", "data", "tracing", "penalty", "networks", "training"},
+    "training": {"core", "models", "routes", "networks"},
+    "claims": {"core", "data", "models", "penalty", "networks", "training"},
     "studies": {"core", "data", "penalty", "networks", "training"},
     "cli": {"claims", "studies"},
 }

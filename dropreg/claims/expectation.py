@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_keep
+from dropreg.core.noise import Bernoulli
 
 _MAX_UNITS = 20
 _MASKS_AT_ONCE = 256
@@ -36,20 +37,10 @@ def mean_over_masks(
             "shape, or give the conjecture an argument named key and sample"
         )
     chance = jnp.broadcast_to(jnp.asarray(check_keep(keep), float), shape)
-    size = min(2**units, _MASKS_AT_ONCE)
 
-    def weighted(number: Array) -> Any:
-        kept = ((number >> jnp.arange(units)) & 1 == 1).reshape(shape)
-        weight = jnp.where(kept, chance, 1 - chance).prod()
-        value = function(jnp.where(kept, 1 / chance, 0))
-        return jax.tree.map(lambda leaf: weight * jnp.asarray(leaf, weight.dtype), value)
+    def value(kept: Array) -> Any:
+        result = function(jnp.where(kept.reshape(shape), 1 / chance, 0))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, chance.dtype), result)
 
-    def total(terms: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.sum(0), terms)
-
-    def chunk(first: Any) -> Any:
-        return total(jax.vmap(weighted)(first + jnp.arange(size)))
-
-    if size == 2**units:
-        return chunk(0)
-    return total(jax.lax.map(jax.checkpoint(chunk), jnp.arange(0, 2**units, size)))
+    law = Bernoulli(chance.ravel(), 1 - chance.ravel())
+    return law.expectation(jax.vmap(value, out_axes=-1), _MASKS_AT_ONCE)

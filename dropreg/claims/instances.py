@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dropreg.core.head import Head
+from dropreg.models.head import Head
 
 Layer = tuple[np.ndarray, np.ndarray]
 

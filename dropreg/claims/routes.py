@@ -14,7 +14,7 @@ from dropreg.claims import witnesses
 from dropreg.claims.claim import Side
 from dropreg.claims.instances import Instance
 from dropreg.core.activations import get_activation
-from dropreg.tracing.net import from_flax
+from dropreg.models.net import from_flax
 
 Route = Callable[..., Any]
 

@@ -12,10 +12,11 @@ READING = (
 )
 TRAINING = "model", "folds", "epochs", "learning_rate", "batch_size", "penalties"
 REGULARIZERS = "keep", "l1", "l2", "weight_decay", "max_norm", "unit_norm", "penalty"
-APPLYING = "keep", "seed", "sheet", "decimal", "allow_missing", "num_samples"
+APPLYING = "keep", "labels", "seed", "sheet", "decimal", "allow_missing", "num_samples"
 VERIFYING = "seed", "num_samples", "false_alarm", "replay"
 
 _PENALTIES = "exact", "gaussian", "taylor"
+_LABELS = "a file that holds the target, joined on sample ids"
 _SAMPLES = "masks per example where no exact value exists (default: 256)"
 _FILE = (
     "CSV, TSV (also .gz), xlsx, ARFF, npz, PLINK .bed or .raw, openml:NAME_OR_ID, or one of "
@@ -41,7 +42,7 @@ def _add_format(add: Any) -> None:
 def _add_reading(command: ArgumentParser) -> None:
     add = command.add_argument_group("reading").add_argument
     add("--target", metavar="COL", help="the column of classes")
-    add("--labels", metavar="FILE", help="a file that holds the target, joined on sample ids")
+    add("--labels", metavar="FILE", help=_LABELS)
     add("--id", dest="id_column", metavar="COL", help="the column of sample ids")
     add("--drop-unmatched", action="store_true", help="leave out samples that --labels lacks")
     add("--groups", metavar="COL", help="rows that share its value stay in the same fold")
@@ -145,5 +146,6 @@ def parser() -> ArgumentParser:
     )
     gap = _command(commands, "gap", "measure a saved model's penalty, L2 gap and inference gap")
     _add_applying(gap)
+    gap.add_argument("--labels", metavar="FILE", help=_LABELS)
     gap.add_argument("--samples", dest="num_samples", type=int, metavar="N", help=_SAMPLES)
     return top

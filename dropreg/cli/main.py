@@ -118,6 +118,8 @@ def _predict(options: Namespace) -> int:
 
 @_stoppable()
 def _gap(options: Namespace) -> int:
+    from dropreg.studies.applying import layer_table
+
     _say("Measuring...")
     found = dropreg.gap(options.model, options.file, **_given(options, arguments.APPLYING))
     _say(*found["notes"])
@@ -125,8 +127,9 @@ def _gap(options: Namespace) -> int:
     def error(name: str) -> str:
         return f" ± {found[name]:.1g}" if found[name] else " (exact)"
 
+    against = "their labels" if found["labels"] == "file" else "the model's own predictions"
     text = (
-        f"Dropout before the last layer at keep {found['keep']:g}, on {found['samples']} samples\n"
+        f"Dropout in the whole model, on {found['samples']} samples and {against}\n"
         f"penalty          {found['penalty']:>11.5g}{error('stderr')}\n"
         f"  plain L2       {found['l2']:>11.5g} at λ = {found['strength']:.4g}\n"
         f"  anisotropy     {found['anisotropy']:>11.5g}\n"
@@ -134,7 +137,7 @@ def _gap(options: Namespace) -> int:
         f"gap to L2        {found['l2_gap']:>11.5g}\n"
         f"inference gap    {found['inference_gap']:>11.5g}{error('inference_gap_stderr')}, "
         "the mean change in the predicted class's probability\n"
-        f"  Taylor term    {found['inference_gap_taylor']:>11.5g}"
+        f"  Taylor term    {found['inference_gap_taylor']:>11.5g}\n\n{layer_table(found)}"
     )
     _show(options, found, text)
     return 0

@@ -38,13 +38,31 @@ def map_rows(
     if count == 1:
         return visit(arrays)
 
-    def split(array: Array) -> Array:
-        padding = [(0, count * size - rows)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode="edge").reshape(count, size, *array.shape[1:])
-
-    body = jax.checkpoint(visit, prevent_cse=False)
-    results = jax.lax.map(body, jax.tree.map(split, arrays))
+    results = jax.lax.map(
+        jax.checkpoint(visit, prevent_cse=False), _split(arrays, count, size, "edge")
+    )
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:rows], results)
+
+
+def sum_rows(function: Callable[..., Array], *arrays: Array, size: int) -> Array:
+    """The sum of `function` over blocks of rows. The last block is filled with zeros."""
+    count, size = even_split(len(arrays[0]), size)
+    if count == 1:
+        return function(*arrays)
+    blocks, visit = (
+        _split(arrays, count, size, "constant"),
+        jax.checkpoint(function, prevent_cse=False),
+    )
+    zero = jnp.zeros_like(jax.eval_shape(visit, *(each[0] for each in blocks)))
+    return jax.lax.scan(lambda total, block: (total + visit(*block), None), zero, blocks)[0]
+
+
+def _split(arrays: Any, count: int, size: int, mode: str) -> Any:
+    def split(array: Array) -> Array:
+        padding = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, mode=mode).reshape(count, size, *array.shape[1:])
+
+    return jax.tree.map(split, arrays)
 
 
 @jax.custom_batching.custom_vmap

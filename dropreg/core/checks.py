@@ -27,7 +27,23 @@ def check_count(argument: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def would_wrap(array: Any) -> bool:
+    """Whether these are 64-bit integers that JAX, without x64, would cut to other numbers."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
+        return False
+    on_device = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    if on_device.dtype == array.dtype:
+        return False
+    return bool(array.min() < on_device.min or array.max() > on_device.max)
+
+
 def as_real_array(argument: str, value: Any) -> Any:
+    """Like `as_array`, for numbers that are quantities: those that would wrap become floats."""
+    array = as_array(argument, value)
+    return array.astype(np.float32) if would_wrap(array) else array
+
+
+def as_array(argument: str, value: Any) -> Any:
     """A NumPy or JAX array of real numbers, which stays on the device where it is."""
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
@@ -73,8 +89,8 @@ def check_keep(keep: Any, argument: str = "keep") -> Any:
     return keep
 
 
-def poison(result: Any, valid: jax.Array) -> tuple[Any, jax.Array]:
-    """The result, made NaN unless `valid`, and whether any of it is NaN."""
+def poison(result: Any, valid: jax.Array) -> Any:
+    """The result, made NaN unless `valid`."""
 
     def spoil(leaf: jax.Array) -> jax.Array:
         if leaf.dtype == bool:
@@ -84,15 +100,7 @@ def poison(result: Any, valid: jax.Array) -> tuple[Any, jax.Array]:
         # A product, not a `where`, so that gradients are NaN too.
         return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
 
-    result = jax.tree.map(spoil, result)
-    return result, jnp.stack([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
-
-
-def keep_and_drop(keep: Any, dtype: Any) -> tuple[Any, Any]:
-    """The latter is held apart, because float32 cannot recover it from a keep near 1."""
-    if is_traced(keep):
-        keep = keep.astype(np.float64 if keep.dtype == np.float64 else dtype)
-    return keep.astype(dtype), (1 - keep).astype(dtype)
+    return jax.tree.map(spoil, result)
 
 
 def check_key(key: Any) -> jax.Array:

@@ -7,9 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dropreg.core.numerics import safe_sqrt
+
 # A control cancels only this share of what it could. What is left keeps the sampling error, which
 # we can measure, above rounding and rare outliers, which we cannot.
 CONTROL_STRENGTH = 1 - 2**-7
+
+# (rtol, atol), which ask for stderr ≤ atol + rtol·|mean|.
+Tolerance = tuple[Array, Array]
 
 
 class Estimate(NamedTuple):
@@ -27,25 +32,18 @@ class Estimate(NamedTuple):
     num_samples: Array
     converged: Array
 
-
-class Sampler(NamedTuple):
-    """A source of independent, unbiased rounds.
-
-    Attributes:
-        draw: From a key to one round's estimate and that estimate's variance.
-        samples: Masks per example in a round.
-        rounding: The size of the rounding error that all rounds share and cannot reveal.
-    """
-
-    draw: Callable[[Array], tuple[Array, Array]]
-    samples: int
-    rounding: Array
+    @staticmethod
+    def exact(value: Array) -> "Estimate":
+        zero = jnp.zeros_like(value)
+        return Estimate(value, zero, zero.astype(jnp.int32), jnp.ones_like(value, bool))
 
 
-class _Tally(NamedTuple):
-    rounds: Array
+class Round(NamedTuple):
+    """One unbiased estimate, its variance, and the squared rounding error that all rounds share."""
+
     mean: Array
     variance: Array
+    rounding: Array
 
 
 def mean_and_variance(values: Array) -> tuple[Array, Array]:
@@ -70,39 +68,44 @@ def allocate_runs(deviation: Array, runs_each: int) -> tuple[Array, Array]:
 
 
 def average_rounds(
-    key: Array, sampler: Sampler, rounds: int, tolerance: tuple[Array, Array] | None = None
+    key: Array,
+    draw: Callable[[Array], Round],
+    zero: Array,
+    rounds: int,
+    samples: int,
+    tolerance: Tolerance | None = None,
 ) -> Estimate:
-    """Averages `rounds` rounds, or stops once stderr ≤ atol + rtol·|mean| for (rtol, atol)."""
-    dtype = sampler.rounding.dtype
-    if tolerance is not None:
-        # A traced tolerance cannot be refused, so a bad one spoils the error bar.
-        rtol, atol = (jnp.where(part >= 0, part.astype(dtype), jnp.nan) for part in tolerance)
-        sampler = sampler._replace(rounding=sampler.rounding + 0 * (rtol + atol))
+    """Averages independent rounds of so many samples, or stops once it meets the tolerance.
 
-    def add_round(tally: _Tally) -> _Tally:
-        mean, variance = sampler.draw(jax.random.fold_in(key, tally.rounds))
-        share = 1 / (tally.rounds + 1).astype(dtype)
-        return _Tally(
-            tally.rounds + 1,
-            tally.mean + share * (mean - tally.mean),
-            tally.variance + share * (variance - tally.variance),
-        )
+    `zero` has the shape and type of a round's mean.
+    """
 
-    def summarise(tally: _Tally) -> Estimate:
-        sampling = jax.lax.stop_gradient(tally.variance) / tally.rounds.astype(dtype)
-        stderr = jnp.sqrt(sampling + sampler.rounding**2)
-        converged = jnp.array(True)
+    def add_round(state: tuple[Array, Round]) -> tuple[Array, Round]:
+        count, average = state
+        share = 1 / (count + 1).astype(zero.dtype)
+        new = draw(jax.random.fold_in(key, count))
+        return count + 1, jax.tree.map(lambda old, new: old + share * (new - old), average, new)
+
+    def summarise(count: Array, average: Round) -> Estimate:
+        variance = average.variance / count.astype(zero.dtype) + average.rounding
+        stderr, converged = safe_sqrt(variance), jnp.array(True)
         if tolerance is not None:
-            converged = (stderr <= atol + rtol * jnp.abs(tally.mean)).all()
-        return Estimate(tally.mean, stderr, tally.rounds * sampler.samples, converged)
+            # A traced tolerance cannot be refused, so a bad one spoils the error bar.
+            rtol, atol = (
+                jnp.where(part >= 0, part.astype(zero.dtype), jnp.nan) for part in tolerance
+            )
+            stderr += 0 * (rtol + atol)
+            converged = (stderr <= atol + rtol * jnp.abs(average.mean)).all()
+        return Estimate(average.mean, stderr, count * samples, converged)
 
-    def unfinished(tally: _Tally) -> Array:
-        estimate = summarise(tally)
+    def unfinished(state: tuple[Array, Round]) -> Array:
+        count, estimate = state[0], summarise(*state)
         hopeless = ~jnp.isfinite(estimate.mean).all()
-        return (tally.rounds == 0) | ((tally.rounds < rounds) & ~estimate.converged & ~hopeless)
+        return (count == 0) | ((count < rounds) & ~estimate.converged & ~hopeless)
 
-    zero = jnp.zeros_like(sampler.rounding)
-    start = _Tally(jnp.zeros((), jnp.int32), zero, zero)
+    start = jnp.zeros((), jnp.int32), Round(zero, zero, zero)
+    if rounds == 1:
+        return summarise(*add_round(start))
     if tolerance is None:
-        return summarise(jax.lax.fori_loop(0, rounds, lambda _, tally: add_round(tally), start))
-    return summarise(jax.lax.while_loop(unfinished, add_round, start))
+        return summarise(*jax.lax.fori_loop(0, rounds, lambda _, state: add_round(state), start))
+    return summarise(*jax.lax.while_loop(unfinished, add_round, start))

@@ -37,7 +37,7 @@ class Loss(NamedTuple):
     separable: bool
 
 
-def prediction_error(activation: ActivationLike, z: Array, y: Array) -> Array:
+def prediction_error(activation: ActivationLike, z: Array, y: Array | int) -> Array:
     """φ(z) − y, without cancellation where a saturated output meets its target."""
     error = get_activation(activation).value(z) - y
     if activation == "sigmoid":
@@ -112,7 +112,7 @@ _LIKELIHOODS: dict[str, dict[ActivationLike, Loss]] = {
 
 def _custom(activation: ActivationLike, loss: Callable[[Array, Array], Array]) -> Loss:
     phi = get_activation(activation)
-    summed = per_example(lambda output, y: jnp.sum(loss(output, y)).astype(y.dtype)[None])
+    summed = per_example(lambda output, y: jnp.sum(loss(output, y)).astype(output.dtype)[None])
 
     def value(z: Array, y: Array) -> Array:
         return summed(phi.value(z), y)
@@ -121,12 +121,6 @@ def _custom(activation: ActivationLike, loss: Callable[[Array, Array], Array]) -
         return plain_remainder(partial(value, y=y), mean, noise)
 
     return Loss(value, remainder, False)
-
-
-def usual_activation(loss: LossLike, outputs: int) -> str:
-    if loss == "cross_entropy":
-        return "sigmoid" if outputs == 1 else "softmax"
-    return "exp" if loss == "poisson" else "identity"
 
 
 def get_loss(activation: ActivationLike, loss: LossLike) -> Loss:

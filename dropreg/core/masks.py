@@ -1,4 +1,4 @@
-"""Dropout noise from few random bits.
+"""The random words behind masks, from few random bits.
 
 Generating random bits costs far more than using them. So the words behind the masks of run i are
 u[i, j, s] = (bank[j, s] XOR shift[i, j]) · odd constant, with `bank` and `shift` uniform. Each mask
@@ -7,60 +7,22 @@ variance depend on. Given the bank, whole runs are independent and unbiased, so 
 asymptotically normal. The multiplication only spreads the dependence among triples thinly.
 """
 
-import math
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dropreg.core.checks import is_traced
-
-NOISES = ("bernoulli", "gaussian")
-
-# An outcome this unlikely must be expected this often, or an error bar would not know of it.
-_RARE, _ENOUGH_EVENTS = 0.01, 50
-
-_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
+_ODD_MULTIPLIERS = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32)
 _LARGEST_WORD = np.uint32(2**32 - 1)
 
 
-@jax.custom_jvp
-def without_gradient(keep: Array) -> Array:
-    return keep
-
-
-@without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "a gradient in keep through sampled masks would be wrong; "
-        "differentiate penalty.exact, penalty.gaussian or penalty.taylor"
-    )
-
-
-def spoil_if_unseen(sites: list[tuple[Array, Array]], draws: int) -> Array:
-    """1, or NaN if so many masks would hardly show the noise. A site is (keep, drop) by unit."""
-    # A unit that is rarely kept is then huge, and matters most if the next site's is kept too.
-    kept = [
-        jnp.where((keep < _RARE).any(), jnp.where(keep < _RARE, keep, 0).sum(), 1)
-        for keep, _ in sites
-    ]
-    chance = jnp.minimum(jnp.stack(kept), 1).prod()
-    drop = jnp.concatenate([drop for _, drop in sites])
-    chance *= jnp.where((drop.max() > 0) & (drop.max() < _RARE), jnp.minimum(drop.sum(), 1), 1)
-    unseen = (chance < 1) & (chance * float(draws) < _ENOUGH_EVENTS)
-    return jnp.where(unseen, jnp.nan, 1).astype(drop.dtype)
-
-
-def why_sampling_failed(keep: Any, drop: Any) -> str:
-    """What `spoil_if_unseen` may have objected to, or nothing."""
-    if is_traced(keep) or not (keep.min() < _RARE or 0 < drop.max() < _RARE):
-        return ""
-    return (
-        "keep is so near 0 or 1 that the rarer outcome would hardly be drawn, and the error bar "
-        "would be wrong; raise num_samples (without rtol or atol), or use penalty.exact"
-    )
+def as_threefry(key: Array) -> Array:
+    """A key that gives the same bits under `vmap` as alone, which `rbg` keys do not."""
+    words = jax.random.key_data(key)
+    key = jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+    for word in words[2:]:
+        key = jax.random.fold_in(key, word)
+    return key
 
 
 def random_words(key: Array, shape: tuple[int, ...]) -> Array:
@@ -68,13 +30,20 @@ def random_words(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 def mix_words(bank: Array, shift: Array) -> Array:
-    return (bank ^ shift) * _ODD_MULTIPLIER
+    return (bank ^ shift) * _ODD_MULTIPLIERS[0]
 
 
 def grid_words(key: Array, rows: int, units: int) -> Array:
-    """(rows, units) words from rows + units random ones, independent along each row and column."""
+    """(rows, units) words from rows + units random ones.
+
+    Here one word serves a whole row, so two rows with similar words would get similar masks. The
+    finaliser of MurmurHash3, a bijection in which every bit depends on every other, parts them.
+    """
     words = random_words(key, (rows + units,))
-    return mix_words(words[None, rows:], words[:rows, None])
+    words = words[None, rows:] ^ words[:rows, None]
+    words = (words ^ (words >> 16)) * _ODD_MULTIPLIERS[1]
+    words = (words ^ (words >> 13)) * _ODD_MULTIPLIERS[2]
+    return words ^ (words >> 16)
 
 
 def keep_threshold(keep: Array, drop: Array) -> Array:
@@ -82,12 +51,3 @@ def keep_threshold(keep: Array, drop: Array) -> Array:
     rarer = jax.lax.stop_gradient(jnp.minimum(keep, drop)).astype(jnp.float32)
     words = jnp.round(rarer * 2.0**32).astype(jnp.uint32)
     return jnp.where(keep < drop, jnp.maximum(words, 1) - 1, _LARGEST_WORD - words)
-
-
-def centred_noise(words: Array, keep: Array, drop: Array, noise: str) -> Array:
-    """ξ − 1, which has mean 0 and variance drop/keep, from uniform words."""
-    if noise == "bernoulli":
-        return jnp.where(words <= keep_threshold(keep, drop), drop / keep, -1)
-    levels = 2**23
-    uniform = ((words >> 8).astype(jnp.float32) - levels + 0.5) / levels
-    return jnp.sqrt(drop / keep) * (math.sqrt(2) * jax.lax.erf_inv(uniform)).astype(keep.dtype)

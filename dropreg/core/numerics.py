@@ -4,6 +4,7 @@ A penalty is a second-order effect. Subtracting two losses to get it would lose 
 """
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,6 +23,12 @@ def full_precision() -> AbstractContextManager[Any]:
 
 def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision=HIGHEST)
+
+
+def jacobian(function: Callable[[Any], Array], point: Any, outputs: int) -> Any:
+    """In whichever mode has the smaller identity matrix, given the size of the result."""
+    inputs = sum(leaf.size for leaf in jax.tree.leaves(point))
+    return (jax.jacfwd if inputs < outputs else jax.jacrev)(function)(point)
 
 
 def is_double(x: Array) -> bool:

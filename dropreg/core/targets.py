@@ -1,64 +1,157 @@
-"""What counts as a target for each loss, and its (n, k) form."""
+"""Targets and weights as people write them, and the one form in which routes take them."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dropreg.core.activations import ActivationLike
 from dropreg.core.checks import as_real_array, check_finite, is_traced
-from dropreg.core.losses import LossLike
+from dropreg.core.objective import Objective
+
+# The class index that leaves its position out, as in PyTorch.
+IGNORED = -100
 
 
-def target_rule(
-    y: Any, outputs: int, activation: ActivationLike, loss: LossLike
-) -> tuple[Any, str]:
-    """Whether every target is valid, and the rule in words. Takes NumPy or traced arrays."""
-    if y.ndim == 1:
-        top = max(outputs, 2) - 1
-        valid = (y >= 0) & (y <= top) & (y % 1 == 0)
-        return valid.all(), (
-            f"of shape (n,) holds class indices, which must be whole numbers from 0 to {top}; "
-            f"other targets need shape (n, {outputs})"
+class Targets(NamedTuple):
+    """
+    Attributes:
+        objective: With `loss_takes` settled.
+        y: Values, (n, k, *positions), or class indices, (n, 1, *positions).
+        weights: (n, *positions), such that the result is the mean over examples of the weighted
+            sum over positions. They are NaN if a traced target or weight is not valid.
+    """
+
+    objective: Objective
+    y: Any
+    weights: Any
+
+
+def weigh(terms: Array, weights: Array) -> Array:
+    """(n, terms, *positions, ...) times the weights. What has none may have overflowed."""
+    weights = weights.reshape(len(terms), 1, *weights.shape[1:])
+    weights = weights.reshape(weights.shape + (1,) * (terms.ndim - weights.ndim))
+    return jnp.where((weights != 0) | jnp.isfinite(terms), terms, 0) * weights
+
+
+def weighted_total(terms: Array, weights: Array) -> Array:
+    """From (n, terms, *positions, ...) to (n, ...)."""
+    return weigh(terms.sum(1, keepdims=True), weights).sum(range(1, weights.ndim + 1))
+
+
+def _runs_on(objective: Objective, outputs: int, dtype: Any, y: jax.ShapeDtypeStruct) -> bool:
+    assert callable(objective.loss)
+    try:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            jax.eval_shape(objective.loss, jax.ShapeDtypeStruct((outputs,), dtype), y)
+    except (TypeError, ValueError, IndexError, AssertionError):
+        return False
+    return True
+
+
+def _settle_loss(objective: Objective, outputs: int, dtype: Any) -> Objective:
+    """A loss for one form of label often runs on the other, so only a failure to run can tell."""
+    index, listed, one_hot = (
+        _runs_on(objective, outputs, dtype, jax.ShapeDtypeStruct(*form))
+        for form in (((), np.int32), ((1,), np.int32), ((outputs,), dtype))
+    )
+    if one_hot and (index or listed):
+        raise ValueError(
+            "y holds class indices, and your loss runs both on an index and on a one-hot row; say "
+            "which it is written for with loss_takes='indices' or loss_takes='one_hot'"
         )
-    if loss == "poisson":
+    return dataclasses.replace(objective, loss_takes="one_hot" if one_hot else "indices")
+
+
+def _rule(objective: Objective, y: Any, outputs: int, indices: bool) -> tuple[Any, str]:
+    """Whether every target is valid, and the rule in words."""
+    if indices:
+        top = max(outputs, 2) - 1
+        return ((y >= 0) & (y <= top) & (y % 1 == 0)).all(), (
+            f"holds class indices, which must be whole numbers from 0 to {top}; other targets "
+            f"need a last axis of {outputs}"
+        )
+    if objective.loss == "poisson":
         return (y >= 0).all(), "must not be negative under the Poisson loss"
-    if loss != "cross_entropy":
+    if objective.loss != "cross_entropy":
         return True, ""
     probabilities = ((y >= 0) & (y <= 1)).all()
-    if activation == "softmax":
-        return probabilities & (abs(y.sum(1) - 1) < 1e-2).all(), (
+    if objective.activation == "softmax":
+        return probabilities & (abs(y.sum(-1) - 1) < 1e-2).all(), (
             "must hold probabilities that sum to 1 in each row"
         )
     return probabilities, "must lie in [0, 1] under cross-entropy"
 
 
+def _shares(xp: Any, weights: Any, counted: Any) -> Any:
+    """Weights in the form of `Targets`, given which positions are counted, as 0 or 1."""
+    rows = len(counted)
+    weights = np.ones(rows) if weights is None else as_real_array("weights", weights)
+    if weights.shape not in ((rows,), counted.shape):
+        by_position = f", or {counted.shape} for each position" * (counted.ndim > 1)
+        raise ValueError(f"weights has shape {weights.shape} but must be ({rows},){by_position}")
+    check_finite("weights", weights)
+    if not is_traced(weights) and (np.asarray(weights) < 0).any():
+        raise ValueError("weights must not be negative")
+    weights = xp.asarray(weights).astype(counted.dtype)
+    shares = (weights.T[(None,) * (counted.ndim - weights.ndim)] * counted.T).T
+    # An example with no position left is not one of those that are averaged.
+    total = (shares if weights.ndim > 1 else shares.reshape(rows, -1).max(1)).sum()
+    if xp is np and not total:
+        raise ValueError(f"nothing is left to measure: every weight is 0 or its class {IGNORED}")
+    return xp.where((weights >= 0).all(), shares * (rows / total), np.nan)
+
+
 def check_targets(
-    y: Any, rows: int, outputs: int, activation: ActivationLike, loss: LossLike, argument: str = "y"
-) -> Any:
-    y = as_real_array(argument, y)
-    takes_indices = activation in ("sigmoid", "softmax") or (
-        activation != "exp" and not jnp.issubdtype(y.dtype, jnp.floating)
-    )
-    if y.shape != (rows, outputs) and not (y.shape == (rows,) and takes_indices):
-        column = y.shape == (rows,) and outputs == 1
-        hint = f"; pass {argument}[:, None]" if column else f", or ({rows},) for class indices"
-        raise ValueError(f"{argument} has shape {y.shape} but must be ({rows}, {outputs}){hint}")
-    if not is_traced(y):
-        check_finite(argument, y)
-        valid, rule = target_rule(np.asarray(y, np.float64), outputs, activation, loss)
-        if not valid:
-            raise ValueError(f"{argument} {rule}")
-    return y
+    objective: Objective,
+    y: Any,
+    shape: tuple[int, ...],
+    dtype: Any,
+    weights: Any = None,
+    argument: str = "y",
+    may_ignore: bool = True,
+) -> Targets:
+    """For outputs of this `shape`, (n, *positions, k). Only traced arguments are given to JAX."""
+    y, outputs = as_real_array(argument, y), shape[-1]
+    whole, flat = not jnp.issubdtype(y.dtype, jnp.floating), y.shape == shape[:-1]
+    labelled = objective.classifies or objective.loss_takes is not None
+    takes_flat = labelled or outputs == 1 or (whole and objective.activation != "exp")
+    if y.shape != shape and not (flat and takes_flat):
+        raise ValueError(
+            f"{argument} has shape {y.shape} but must be {shape}, or {shape[:-1]} for class indices"
+        )
+    if objective.loss_takes == "indices" and not flat:
+        raise ValueError(f"the loss takes class indices, so {argument} must be {shape[:-1]}")
+    check_finite(argument, y)
+    xp: Any = jnp if any(map(is_traced, jax.tree.leaves((y, weights)))) else np
+    concrete = not is_traced(y)
+    y = (np.asarray(y) if concrete else y).astype(dtype)
 
+    classes = flat and (labelled or outputs > 1)
+    ignored = (y == IGNORED) if classes and may_ignore else np.zeros(shape[:-1], bool)
+    if flat and whole and not classes and callable(objective.loss) and concrete and IGNORED in y:
+        raise ValueError(
+            f"{argument} holds {IGNORED}; pass loss_takes='indices' to leave those out, or floats"
+        )
+    if classes:
+        y = (np if concrete else jnp).where(ignored, 0, y)
+    # One probability may stand for a single output's class.
+    soft = outputs == 1 and objective.loss == "cross_entropy" and may_ignore
+    valid, rule = _rule(objective, y, outputs, classes and not soft)
+    if concrete and not valid:
+        raise ValueError(f"{argument} {rule}")
 
-def dense_targets(y: Array, outputs: int, activation: ActivationLike, loss: LossLike) -> Array:
-    """Floating-point targets as an (n, k) array, all NaN if any of them is invalid."""
-    valid, _ = target_rule(y, outputs, activation, loss)
-    if y.ndim == 1:
-        y = y[:, None] if outputs == 1 else jax.nn.one_hot(y.astype(int), outputs, dtype=y.dtype)
-    elif (activation, loss) == ("softmax", "cross_entropy"):
-        y = y / y.sum(1, keepdims=True)
-    return jnp.where(valid, y, jnp.nan)
+    if classes and outputs > 1 and callable(objective.loss) and not objective.loss_takes:
+        objective = _settle_loss(objective, outputs, dtype)
+    if flat:
+        indices = outputs > 1 or objective.loss_takes == "indices"
+        y = y[:, None].astype(np.int32 if indices else dtype)
+    else:
+        y = (np if concrete else jnp).moveaxis(y, -1, 1)
+        if (objective.activation, objective.loss) == ("softmax", "cross_entropy"):
+            y = y / y.sum(1, keepdims=True)
+    shares = _shares(xp, weights, xp.asarray(~ignored).astype(float if xp is np else dtype))
+    valid &= concrete or jnp.isfinite(y).all()
+    return Targets(objective, y, xp.where(valid, shares, np.nan).astype(dtype))

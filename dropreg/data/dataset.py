@@ -66,14 +66,14 @@ def _names(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _sample_table(content: Table | Matrix) -> Table:
+def sample_table(content: Table | Matrix) -> Table:
     return content.samples if isinstance(content, Matrix) else content
 
 
 def _join_either_way(
     content: Table | Matrix, labels: Table, target: int, id_name: str | None, may_turn: bool
 ) -> tuple[Table | Matrix, int, np.ndarray]:
-    table = _sample_table(content)
+    table = sample_table(content)
     try:
         return content, *join(table, labels, target, id_name)
     except NoCommonIdError:
@@ -146,10 +146,10 @@ def read(
 
     group_values = None
     if labels is not None:
-        other = _sample_table(open_source(os.fspath(labels), None, target, decimal).content)
+        other = sample_table(open_source(os.fspath(labels), None, target, decimal).content)
         column = column_named(other, target, "target")
         content, id_index, values = _join_either_way(content, other, column, id_column, undecided)
-    table = _sample_table(content)
+    table = sample_table(content)
     if labels is None:
         values = table.text(column_named(table, target, "target"))
     else:

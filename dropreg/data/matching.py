@@ -6,21 +6,42 @@ from collections import Counter
 
 import numpy as np
 
+from dropreg.data.cells import fold
 from dropreg.data.columns import Feature, encode
-from dropreg.data.dataset import PathLike, count_missing
+from dropreg.data.dataset import PathLike, count_missing, sample_table
 from dropreg.data.genotypes import MISSING_GENOTYPE, Matrix, counts_other_allele
-from dropreg.data.labels import id_columns, some
+from dropreg.data.labels import column_named, id_columns, join, some
 from dropreg.data.sources import open_source
 from dropreg.data.table import Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """Inputs in a model's columns, with each row's id or else its number."""
+    """Inputs in a model's columns, with each row's id or else its number, and the file's table."""
 
     x: np.ndarray
     ids: list[str]
     notes: list[str]
+    table: Table
+
+    def classes(
+        self, target: str, classes: list[str], labels: PathLike | None
+    ) -> np.ndarray | None:
+        """Each row's index among `classes`, or −1 if it has no label. None if no row has one."""
+        if labels is not None:
+            other = sample_table(open_source(os.fspath(labels), None, target).content)
+            values = join(self.table, other, column_named(other, target, "target"), None)[1]
+        elif self.table.find(target):
+            values = self.table.text(column_named(self.table, target, "target"))
+        else:
+            return None
+        index = {fold(name): place for place, name in enumerate(classes)}
+        if unknown := sorted({value for value in values if value and fold(value) not in index}):
+            raise ValueError(
+                f"{target!r} holds {some(unknown)}, but the model's classes are {some(classes)}"
+            )
+        found = np.array([index[fold(value)] if value else -1 for value in values])
+        return found if found.max() >= 0 else None
 
 
 def _locate(table: Table, features: list[Feature]) -> list[int | None]:
@@ -107,4 +128,4 @@ def read_matching(
         notes.append(f"{missing} missing, stray or unknown values got their training mean")
     ids = [column for column in id_columns(table, None) if column not in used]
     names = table.text(ids[0]).tolist() if ids else [str(row + 1) for row in range(len(x))]
-    return Samples(x, names, notes)
+    return Samples(x, names, notes, table)

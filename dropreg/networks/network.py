@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from dropreg.core.checks import check_count, check_name
-from dropreg.core.losses import get_loss, usual_activation
 from dropreg.core.masks import grid_words, keep_threshold
+from dropreg.core.objective import Objective
 
 INPUT = "input"
 OUTPUT = "output"
@@ -142,23 +142,17 @@ class Network(nn.Module):
                 object.__setattr__(self, field, tuple(check_count(field, w) for w in widths))
         for field in ("outputs", "width", "depth"):
             check_count(field, getattr(self, field, 1))
-        activation, loss = self.head_kind
-        check_name("loss", loss, ("squared", "cross_entropy", "poisson"))
-        get_loss(activation, loss)
-        if activation == "softmax" and self.outputs == 1:
-            raise ValueError("softmax needs outputs of at least 2")
+        check_name("loss", self.objective.loss, ("squared", "cross_entropy", "poisson"))
         super().__post_init__()
 
     @property
-    def head_kind(self) -> tuple[str, str]:
+    def objective(self) -> Objective:
         """The activation and loss of the last layer."""
-        loss = getattr(self, "loss", "cross_entropy")
-        usual = usual_activation(loss, getattr(self, "outputs", 1))
-        return getattr(self, "output_activation", None) or usual, loss
-
-    @property
-    def classifies(self) -> bool:
-        return self.head_kind[0] in ("sigmoid", "softmax")
+        activation, loss = (
+            getattr(self, "output_activation", None),
+            getattr(self, "loss", "cross_entropy"),
+        )
+        return Objective.of(activation, loss, getattr(self, "outputs", 1))
 
     def wire(self, wiring: Wiring, x: Array) -> Outputs:
         raise NotImplementedError

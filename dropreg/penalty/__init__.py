@@ -4,9 +4,9 @@ The penalty is R = mean over examples of E f(z) − f(μ), where f is the loss, 
 inverted dropout, and μ the logits without it.
 """
 
-from dropreg.heads.intervals import Bounds
 from dropreg.penalty.formulas import bounds, exact, gaussian, published_eq19, taylor, taylor_by_site
 from dropreg.penalty.sampled import monte_carlo
+from dropreg.routes.intervals import Bounds
 
 __all__ = [
     "Bounds",

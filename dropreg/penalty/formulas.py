@@ -2,51 +2,72 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_count, check_key, check_name
 from dropreg.core.estimate import Estimate
-from dropreg.deep.expansions import HESSIANS, probed_taylor, taylor_penalties
-from dropreg.deep.routes import PENALTIES, Route
-from dropreg.deep.task import Task
-from dropreg.heads.central_limit import NUM_POINTS
-from dropreg.heads.exact_value import TOO_SPREAD
-from dropreg.heads.expansions import second_order_inference_gaps
-from dropreg.heads.intervals import Bounds, penalty_bounds
-from dropreg.heads.problem import Problem
-from dropreg.penalty.arguments import Model, check_arguments, check_as_network
-from dropreg.tracing.net import Keep
+from dropreg.models.sites import Keep
+from dropreg.routes.case import Case
+from dropreg.routes.coupled import MAX_POINTS
+from dropreg.routes.entry import Model, check_case, run
+from dropreg.routes.intervals import Bounds, penalty_bounds
+from dropreg.routes.method import PENALTIES, TOO_SPREAD
+from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, taylor_terms
 
 
-def _mean(case: Problem | Task, *, name: str, **options: Any) -> Array:
-    return PENALTIES[name](case, **options).sum(1).mean()
+def _mean(case: Case, *, name: str, **options: Any) -> Array:
+    return PENALTIES[name](case, **options).mean()
 
 
-def exact(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None) -> Array:
+def exact(
+    head: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+) -> Array:
     """The penalty, exact up to rounding.
 
     Identity and exp heads have closed forms, sigmoid and tanh heads an integral, and deep linear
     networks under squared loss a recursion, at any width. All else is summed over all masks, up to
-    24 units; past that this raises.
+    24 units; past that this raises. Gaussian noise has no masks to sum, but every built-in head
+    except softmax has an integral.
 
     Args:
         head: A `Head`, a fitted model, or the result of `from_flax`.
         x: Its inputs, with a row for each example.
-        y: Targets, (n, k), or class indices, (n,).
-        keep: The probability that a unit stays. For a head, a scalar or (d,). For a network, a
-            scalar for all sites or a mapping by site; the model's own rates by default.
+        y: Targets, (n, ..., k), or class indices, (n, ...). An index of −100 is left out.
+        keep: The probability that a unit stays: a scalar, an array for one site's units, or a
+            mapping from sites to either. A network's own rates are the default.
+        weights: One for each example, or for each position. The result is the weighted mean over
+            those entries. Without them, it is the mean over examples of the sum over positions.
+        noise: "bernoulli", or "gaussian" for multipliers N(1, (1 − keep)/keep).
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [2.0]]))
     >>> float(exact(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8))  # (1² + 2²)·0.2/0.8
     1.25
     """
-    return check_arguments(head, x, y, keep).run(_mean, failure=TOO_SPREAD, name="exact")
+    return run(
+        _mean, check_case(head, x, y, keep, noise, weights), failure=TOO_SPREAD, name="exact"
+    )
 
 
-def taylor(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None, hessian: str = "full") -> Array:
+def taylor(
+    head: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+    hessian: str = "full",
+) -> Array:
     """The second-order approximation ½·Σ_j v_j·∂²f/∂ξ_j², averaged over examples.
 
     It is exact for a linear head with squared loss. For smooth heads its error is of third order
@@ -59,7 +80,7 @@ def taylor(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None, hessian: str
     0.0625
     """
     check_name("hessian", hessian, HESSIANS)
-    return check_arguments(head, x, y, keep).run(_mean, name="taylor", hessian=hessian)
+    return run(_mean, check_case(head, x, y, keep, noise, weights), name="taylor", hessian=hessian)
 
 
 def taylor_by_site(
@@ -68,6 +89,8 @@ def taylor_by_site(
     y: ArrayLike,
     *,
     keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
     hessian: str = "full",
     key: Array | None = None,
     num_probes: int = 16,
@@ -78,36 +101,39 @@ def taylor_by_site(
     `num_probes` random directions for each example, independent of the other sites'.
     """
     check_name("hessian", hessian, HESSIANS)
-    arguments = check_as_network(head, x, y, keep)
+    case = check_case(head, x, y, keep, noise, weights)
     if key is None:
-        terms = arguments.run(_exact_terms, hessian=hessian)
+        terms = run(_exact_terms, case, hessian=hessian)
     else:
         num_probes = check_count("num_probes", num_probes, minimum=2)
-        terms = arguments.run(probed_taylor, check_key(key), hessian=hessian, num_probes=num_probes)
+        terms = run(probed_taylor, case, check_key(key), hessian=hessian, num_probes=num_probes)
     by_site = zip(*terms, strict=True)
     return {
-        site.name: Estimate(*each)
-        for site, each in zip(arguments.graph.sites, by_site, strict=True)
+        site.name: Estimate(*each) for site, each in zip(case.model.sites, by_site, strict=True)
     }
 
 
-def _exact_terms(task: Task, *, hessian: str) -> Estimate:
-    terms = taylor_penalties(task, hessian).mean(0)
-    return Estimate(
-        terms, jnp.zeros_like(terms), jnp.zeros_like(terms, int), jnp.ones_like(terms, bool)
-    )
+def _exact_terms(case: Case, *, hessian: str) -> Estimate:
+    return Estimate.exact(case.simplest().map(lambda block: taylor_terms(block, hessian)).mean(0))
 
 
 def gaussian(
-    head: Model, x: Any, y: ArrayLike, *, keep: Keep = None, num_points: int = NUM_POINTS
+    head: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+    num_points: int = MAX_POINTS,
 ) -> Array:
     """The central-limit approximation: the penalty if the logits were normal.
 
     It improves as more inputs share the variance, and for a head it is the exact penalty of
     Gaussian dropout. In a network, means and variances are propagated from layer to layer. Outputs
-    that separate are integrated by quadrature. Coupled ones, such as softmax, use a fixed
-    quasi-random rule of `num_points`. By default it is good to about 1%, unless the penalty comes
-    from beyond three deviations, as when every example is very confident; it is then too small.
+    that separate are integrated by quadrature. Coupled ones, such as softmax, take
+    quasi-random points, which seek out the tails, until each example's value is within 1%, or
+    `num_points` are spent. Fewer than 1,024 give a quick rule that does not see the tails.
     Other arguments are those of `exact`.
 
     >>> from dropreg import Head
@@ -116,17 +142,31 @@ def gaussian(
     0.25
     """
     num_points = check_count("num_points", num_points)
-    return check_arguments(head, x, y, keep).run(_mean, name="gaussian", num_points=num_points)
-
-
-def _only_heads(task: Task) -> Any:
-    raise ValueError(
-        "this route needs one dropout site in front of the last layer; for a whole network use "
-        "penalty.monte_carlo, penalty.taylor or penalty.gaussian"
+    return run(
+        _mean, check_case(head, x, y, keep, noise, weights), name="gaussian", num_points=num_points
     )
 
 
-def bounds(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None) -> Bounds:
+def _as_head(case: Case, reason: str) -> Case:
+    case = case.as_linear()
+    if not case.is_head:
+        raise ValueError(
+            f"{reason} logits that are linear in the mask, and so needs one dropout site in front "
+            "of the last layer; for a whole network use penalty.monte_carlo, penalty.taylor or "
+            "penalty.gaussian"
+        )
+    return case
+
+
+def bounds(
+    head: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+) -> Bounds:
     """A proven interval around the penalty, for every built-in head at any width.
 
     For smooth heads its width is of fourth order in the weights, and the penalty of second.
@@ -138,10 +178,25 @@ def bounds(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None) -> Bounds:
     >>> print(f"{lower:.6f} {upper:.6f}")
     0.002493 0.002500
     """
-    return check_arguments(head, x, y, keep).run(Route(penalty_bounds, _only_heads))
+    return run(_bounds, check_case(head, x, y, keep, noise, weights))
 
 
-def published_eq19(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None) -> Array:
+def _bounds(case: Case) -> Bounds:
+    totals = _as_head(case, "the proof is for").map(
+        lambda block: jax.tree.map(block.total, block.by_position(penalty_bounds))
+    )
+    return jax.tree.map(jnp.mean, totals)
+
+
+def published_eq19(
+    head: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+) -> Array:
     """The term mean ‖½φ″(μ)s²‖² that Soumare et al. (2021, eq. 19) publish as an upper bound.
 
     It is *not* a bound on the penalty, nor an approximation of it: see
@@ -152,8 +207,9 @@ def published_eq19(head: Model, x: Any, y: ArrayLike, *, keep: Keep = None) -> A
     >>> float(published_eq19(Head(jnp.ones((1, 1))), jnp.ones((1, 1)), jnp.ones((1, 1)), keep=0.5))
     0.0
     """
-    return check_arguments(head, x, y, keep).run(Route(_published_eq19, _only_heads))
+    return run(_published_eq19, check_case(head, x, y, keep, noise, weights))
 
 
-def _published_eq19(problem: Problem) -> Array:
-    return (second_order_inference_gaps(problem) ** 2).sum(1).mean()
+def _published_eq19(case: Case) -> Array:
+    head = _as_head(case, "the equation is for")
+    return head.map(lambda block: block.total(gap_terms(block) ** 2)).mean()

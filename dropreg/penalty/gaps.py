@@ -1,5 +1,7 @@
 """How far dropout is from L2, and how far the single network is from the ensemble."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -7,19 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from dropreg.core.checks import check_count, check_key
-from dropreg.deep import exact_value, expansions
-from dropreg.deep.ensemble import sample_ensemble
-from dropreg.deep.routes import PENALTIES, SAMPLED, Route, simplest
-from dropreg.deep.task import Task
-from dropreg.heads.exact_value import TOO_SPREAD, exact_inference_gaps, method
-from dropreg.heads.expansions import second_order, second_order_inference_gaps
-from dropreg.heads.intervals import inference_gap_bounds
-from dropreg.heads.problem import Problem
-from dropreg.heads.sampling import sample_inference_gaps
-from dropreg.penalty.arguments import NO_TARGETS, Model, check_arguments
+from dropreg.core.checks import as_real_array, check_count, check_key
+from dropreg.core.targets import weigh
+from dropreg.models.sites import Keep
 from dropreg.penalty.sampled import DEFAULT_SAMPLES
-from dropreg.tracing.net import Keep
+from dropreg.routes.case import Case
+from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
+from dropreg.routes.intervals import inference_gap_bounds
+from dropreg.routes.matching import matching_l2
+from dropreg.routes.method import TOO_SPREAD, best_penalty, choose
+from dropreg.routes.sampling import sample, why_sampling_fails
+from dropreg.routes.second_order import gap_terms
 
 
 class L2Gap(NamedTuple):
@@ -70,6 +70,8 @@ def l2_gap(
     y: ArrayLike,
     *,
     keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
     key: Array | None = None,
     num_samples: int = DEFAULT_SAMPLES,
 ) -> L2Gap:
@@ -81,9 +83,9 @@ def l2_gap(
     norm of all those kernels.
 
     Args:
-        head, x, y, keep: As for `penalty.exact`.
-        key, num_samples: For `penalty.monte_carlo`, where the head has no exact penalty. Without
-            a key, such a head is refused.
+        head, x, y, keep, weights, noise: As for `penalty.exact`.
+        key, num_samples: For `penalty.monte_carlo`, where there is no formula and the masks are
+            more than 16 times `num_samples`. Without a key, the penalty must be exact.
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [0.0]]))
@@ -91,47 +93,27 @@ def l2_gap(
     >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
     (2.25, 1.25, 1.0)
     """
-    return check_arguments(head, x, y, keep).run(
-        _l2_gap,
+    return _within_budget(_l2_gap, check_case(head, x, y, keep, noise, weights), key, num_samples)
+
+
+def _within_budget(
+    route: Callable[..., Any], case: Case, key: Array | None, num_samples: int, **static: Any
+) -> Any:
+    return run(
+        route,
+        case,
         None if key is None else check_key(key),
-        failure=TOO_SPREAD,
-        sampled=key is not None,
+        failure=(key is not None and why_sampling_fails(case)) or TOO_SPREAD,
         num_samples=check_count("num_samples", num_samples, minimum=2),
+        **static,
     )
 
 
-def best_penalty(
-    case: Problem | Task, key: Array | None, *, num_samples: int
-) -> tuple[Array, Array]:
-    """The penalty and its standard error: exact if it can be, or must be for lack of a key."""
-    case = simplest(case)
-    solvable = (
-        exact_value.has_exact_penalty(case, num_samples)
-        if isinstance(case, Task)
-        else method(case.head)
-    )
-    if key is None or solvable:
-        penalty = PENALTIES["exact"](case).sum(1).mean()
-        return penalty, jnp.zeros_like(penalty)
-    return SAMPLED(case, key, num_samples=num_samples)[:2]
-
-
-def _l2_gap(case: Problem | Task, key: Array | None, *, num_samples: int) -> L2Gap:
-    penalty, stderr = best_penalty(case, key, num_samples=num_samples)
-    if isinstance(case, Task):
-        match = expansions.matching_l2(case)
-        taylor, strength, l2 = match.gauss_newton.sum(), match.total_strength, match.l2.sum()
-    else:
-        taylor, strength, l2 = _matching_l2(case)
-    return L2Gap(penalty, strength, l2, taylor - l2, penalty - taylor, stderr)
-
-
-def _matching_l2(problem: Problem) -> tuple[Array, Array, Array]:
-    taylor_terms, curvature = second_order(problem)
-    taylor = taylor_terms.sum(1).mean()
-    input_noise = (problem.x**2 * problem.noise_cumulant(2)[None]).mean(1)
-    strength = (input_noise * curvature.mean(1)).mean() / 2
-    return taylor, strength, strength * (problem.head.kernel**2).sum()
+def _l2_gap(case: Case, key: Array | None, *, num_samples: int) -> L2Gap:
+    penalty, stderr, *_ = best_penalty(case, key, num_samples=num_samples)
+    match = matching_l2(case)
+    taylor, l2 = match.gauss_newton.sum(), match.l2.sum()
+    return L2Gap(penalty, match.total_strength, l2, taylor - l2, penalty - taylor, stderr)
 
 
 def inference_gap(
@@ -139,12 +121,15 @@ def inference_gap(
     x: Any,
     *,
     keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
     key: Array | None = None,
     num_samples: int = DEFAULT_SAMPLES,
 ) -> InferenceGap:
     """The ensemble of thinned networks minus the single network, for each example and output.
 
     Arguments are those of `l2_gap`. The gap does not depend on the loss, so there is no `y`.
+    With `weights`, every field is the weighted mean over their entries, and lacks their axes.
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0]]), jnp.array([-1.0]), "relu")
@@ -152,31 +137,44 @@ def inference_gap(
     >>> gap.gap.item(), gap.taylor.item(), round(gap.upper.item(), 4)
     (0.5, 0.0, 0.5)
     """
-    return check_arguments(head, x, NO_TARGETS, keep).run(
-        Route(_inference_gap, _network_inference_gap),
-        None if key is None else check_key(key),
-        failure=TOO_SPREAD,
-        sampled=key is not None,
-        num_samples=check_count("num_samples", num_samples, minimum=2),
-    )
+    case = check_case(head, x, NO_TARGETS, keep, noise, weights)
+    axes = 0 if weights is None else as_real_array("weights", weights).ndim
+    return _within_budget(_inference_gap, case, key, num_samples, weighted_axes=axes)
 
 
-def _inference_gap(problem: Problem, key: Array | None, *, num_samples: int) -> InferenceGap:
-    if key is None or method(problem.head):
-        gap, stderr = exact_inference_gaps(problem), jnp.zeros_like(problem.mean)
+def _inference_gap(
+    case: Case, key: Array | None, *, num_samples: int, weighted_axes: int
+) -> InferenceGap:
+    def pool(block: Case, values: Array) -> Array:
+        """Over positions, if they have weights. Examples are pooled once all are done."""
+        return weigh(values, block.weights).sum(range(2, weighted_axes + 1))
+
+    def over(case: Case, formula: Callable[[Case], Any]) -> Any:
+        values = case.map(lambda block: jax.tree.map(partial(pool, block), formula(block)))
+        return jax.tree.map(lambda each: each.mean(0), values) if weighted_axes else values
+
+    def changes(block: Case, change: Array) -> Array:
+        clean = block.clean[..., None]
+        return pool(block, block.outputs(clean + change) - block.outputs(clean))
+
+    def rounding(block: Case) -> Array:
+        return pool(
+            block, float(jnp.finfo(block.clean.dtype).eps) * jnp.abs(block.outputs(block.clean))
+        )
+
+    linear = case.as_linear()
+    taylor = over(linear, gap_terms)
+    if linear.is_head:
+        lower, upper = over(linear, lambda block: block.by_position(inference_gap_bounds))
     else:
-        gap, stderr, *_ = sample_inference_gaps(problem, key, num_samples=num_samples)
-    lower, upper = inference_gap_bounds(problem)
-    return InferenceGap(gap, second_order_inference_gaps(problem), lower, upper, stderr)
-
-
-def _network_inference_gap(task: Task, key: Array | None, *, num_samples: int) -> InferenceGap:
-    if key is None or exact_value.has_exact_gap(task, num_samples):
-        gap, stderr = exact_value.exact_inference_gaps(task), jnp.zeros_like(task.mean)
+        lower, upper = (jnp.full_like(taylor, end) for end in (-jnp.inf, jnp.inf))
+    if method := choose(case, None if key is None else num_samples, for_gaps=True):
+        gap, stderr = over(method.case, method.gaps), jnp.zeros_like(taylor)
     else:
-        gap, variance, _, count = sample_ensemble(task, key, num_samples=num_samples)
-        rounding = float(jnp.finfo(gap.dtype).eps) * task.outputs(task.mean)
-        rounding *= (task.drop > 0).any().astype(gap.dtype)
-        stderr = jnp.sqrt(jax.lax.stop_gradient(variance / count.astype(gap.dtype) + rounding**2))
-    taylor, unbounded = expansions.second_order_inference_gaps(task), jnp.full_like(gap, jnp.inf)
-    return InferenceGap(*map(task.unarrange, (gap, taylor, -unbounded, unbounded, stderr)))
+        assert key is not None
+        shape, pooled = taylor.shape[not weighted_axes :], weighted_axes > 0
+        gap, stderr, *_ = sample(
+            case, key, changes, rounding, shape=shape, num_samples=num_samples, pooled=pooled
+        )
+    fields = gap, taylor, lower, upper, jax.lax.stop_gradient(stderr)
+    return InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))

@@ -10,12 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_count, check_key
-from dropreg.deep.expansions import matching_l2
-from dropreg.penalty.arguments import Model, check_as_network
-from dropreg.penalty.gaps import best_penalty
+from dropreg.models.sites import Keep
 from dropreg.penalty.sampled import DEFAULT_SAMPLES
-from dropreg.tracing.net import Keep
-from dropreg.tracing.structure import readers
+from dropreg.routes.entry import Model, check_case, run
+from dropreg.routes.matching import matched_sites, matching_l2
+from dropreg.routes.method import best_penalty
+from dropreg.routes.sampling import why_sampling_fails
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,11 +38,16 @@ class LayerPenalty(NamedTuple):
     l2: float
 
 
+def _rate(keep: float | np.ndarray) -> str:
+    low, high = np.min(keep), np.max(keep)
+    return f"{low:g}" if low == high else f"{low:.2g}–{high:.2g}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Breakdown:
     """Each site's penalty when only it drops units, and the penalty when all do. Print it."""
 
-    keep: dict[str, float]
+    keep: dict[str, float | np.ndarray]
     sites: dict[str, LayerPenalty]
     total: LayerPenalty
 
@@ -64,7 +69,7 @@ class Breakdown:
             return [f"{part.penalty:.4g}", f"{part.stderr:.1g}", *formulas]
 
         rows = [["site", "keep", "penalty", "±", "2nd order", "it misses", "L2 λ", "λ‖W‖²"]]
-        rows += [[name, f"{self.keep[name]:g}", *cells(part)] for name, part in self.sites.items()]
+        rows += [[name, _rate(self.keep[name]), *cells(part)] for name, part in self.sites.items()]
         rows.append(
             ["interaction", "", f"{self.interaction:.4g}", f"{self.interaction_stderr:.1g}"]
         )
@@ -104,7 +109,7 @@ class Breakdown:
             label="matching L2",
         )
         left.axvline(0, color="black", linewidth=0.8)
-        names = [f"{name}, keep {keep:g}" for name, keep in self.keep.items()]
+        names = [f"{name}, keep {_rate(keep)}" for name, keep in self.keep.items()]
         left.set_yticks(places, [*names, "interaction", "all"], parse_math=False)
         left.invert_yaxis()
         left.set_xlabel("added to the loss")
@@ -122,6 +127,8 @@ def by_layer(
     y: ArrayLike,
     *,
     keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
     num_samples: int = DEFAULT_SAMPLES,
 ) -> Breakdown:
     """Measures each site alone and all together, exactly where that is possible.
@@ -129,19 +136,20 @@ def by_layer(
     Arguments are those of `penalty.monte_carlo`. The result holds plain numbers, so this does not
     work under `jit`.
     """
-    arguments = check_as_network(model, x, y, keep)
+    case = check_case(model, x, y, keep, noise, weights)
     num_samples = check_count("num_samples", num_samples, minimum=2)
-    names = [site.name for site in arguments.graph.sites]
+    names = [site.name for site in case.model.sites]
     keys = jax.random.split(check_key(key), len(names) + 1)
 
     def measure(key: Array, on: np.ndarray) -> tuple[float, float]:
-        alone = arguments._replace(keep=np.where(on, arguments.keep, 1), drop=arguments.drop * on)
-        penalty, stderr = alone.run(best_penalty, key, sampled=True, num_samples=num_samples)
-        return float(penalty), float(stderr)
+        laws = zip(case.noise, on, strict=True)
+        alone = case.replace(noise=tuple(law if acts else law.off() for law, acts in laws))
+        failure = why_sampling_fails(alone)
+        estimate = run(best_penalty, alone, key, failure=failure, num_samples=num_samples)
+        return float(estimate.mean), float(estimate.stderr)
 
+    match, read = jax.device_get(run(matching_l2, case)), matched_sites(case)
     total = measure(keys[-1], np.ones(len(names), bool))
-    match = jax.device_get(arguments.run(matching_l2))
-    read = {reader.site for reader in readers(arguments.graph)}
     sites = {
         name: LayerPenalty(
             *(measure(keys[index], np.arange(len(names)) == index) if len(names) > 1 else total),
@@ -153,8 +161,5 @@ def by_layer(
     }
     strength = float(match.total_strength) if read else math.nan
     overall = LayerPenalty(*total, float(match.gauss_newton.sum()), strength, float(match.l2.sum()))
-    return Breakdown(
-        {name: float(str(keep)) for name, keep in zip(names, arguments.keep, strict=True)},
-        sites,
-        overall,
-    )
+    keeps = (law.keep if law.keep.ndim else float(str(law.keep)) for law in case.noise)
+    return Breakdown(dict(zip(names, keeps, strict=True)), sites, overall)

@@ -2,14 +2,16 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.scipy.special import entr
 
 from dropreg.core.checks import check_count, check_key
-from dropreg.deep.ensemble import entropy, sample_ensemble
-from dropreg.deep.task import Task
-from dropreg.penalty.arguments import NO_TARGETS, Model, check_as_network
-from dropreg.tracing.net import Keep
+from dropreg.models.sites import Keep
+from dropreg.routes.case import Case
+from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
+from dropreg.routes.sampling import sample, why_sampling_fails
 
 
 class DropoutPrediction(NamedTuple):
@@ -31,7 +33,13 @@ class DropoutPrediction(NamedTuple):
 
 
 def mc_dropout(
-    key: Array, model: Model, x: Any, *, keep: Keep = None, num_samples: int = 100
+    key: Array,
+    model: Model,
+    x: Any,
+    *,
+    keep: Keep = None,
+    noise: str = "bernoulli",
+    num_samples: int = 100,
 ) -> DropoutPrediction:
     """Predicts with dropout on. Layers before the first site run once, and memory is bounded.
 
@@ -45,16 +53,53 @@ def mc_dropout(
     3.0 1.25
     """
     num_samples = check_count("num_samples", num_samples, minimum=2)
-    arguments = check_as_network(model, x, NO_TARGETS, keep)
-    return arguments.run(_predict, check_key(key), sampled=True, num_samples=num_samples)
+    case = check_case(model, x, NO_TARGETS, keep, noise)
+    failure = why_sampling_fails(case)
+    return run(_predict, case, check_key(key), failure=failure, num_samples=num_samples)
 
 
-def _predict(task: Task, key: Array, *, num_samples: int) -> DropoutPrediction:
-    ensemble = sample_ensemble(task, key, num_samples=num_samples)
-    mean, total, information = task.outputs(task.mean) + ensemble.gap, None, None
-    if task.activation in ("sigmoid", "softmax"):
+def _entropy(case: Case, p: Array) -> Array:
+    """In nats, over the second axis. Sigmoid outputs count as independent labels."""
+    terms = entr(p) if case.objective.activation == "softmax" else entr(p) + entr(1 - p)
+    return terms.sum(1, keepdims=True)
+
+
+def _outputs(case: Case, z: Array) -> Array:
+    """With their entropy as one more output, if they are probabilities."""
+    if case.objective.activation == "softmax":
+        # One logarithm for each sample, not for each class.
+        shifted = z - jax.lax.stop_gradient(z.max(1, keepdims=True))
+        weights = jnp.exp(shifted)
+        total = weights.sum(1, keepdims=True)
+        p = weights / total
+        entropy = jnp.log(total) - jnp.where(p > 0, p * shifted, 0).sum(1, keepdims=True)
+        return jnp.concatenate([p, entropy], 1)
+    p = case.outputs(z)
+    return jnp.concatenate([p, _entropy(case, p)], 1) if case.objective.classifies else p
+
+
+def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
+    def changes(block: Case, change: Array) -> Array:
+        clean = block.clean[..., None]
+        return _outputs(block, clean + change) - _outputs(block, clean)
+
+    clean, outputs = case.map(lambda block: _outputs(block, block.clean)), case.model.logit_shape[0]
+    shape = clean.shape[1:]
+    found = sample(
+        case,
+        key,
+        changes,
+        lambda block: jnp.zeros((len(block), *shape), clean.dtype),
+        shape=shape,
+        num_samples=num_samples,
+        pooled=False,
+    )
+    mean, mean_entropy = jnp.split(clean + found.mean, [outputs], 1)
+    variance = found.stderr[:, :outputs] ** 2 * found.num_samples.astype(mean.dtype)
+    entropy = information = None
+    if case.objective.classifies:
         mean = mean.clip(0, 1)
-        total = task.unarrange(entropy(task, mean)[:, None])[..., 0]
-        information = jnp.maximum(total - ensemble.entropy.reshape(total.shape), 0)
-    mean, variance = task.unarrange(mean), task.unarrange(ensemble.variance)
-    return DropoutPrediction(mean, variance, total, information, ensemble.num_samples)
+        entropy = _entropy(case, mean)[:, 0]
+        information = jnp.maximum(entropy - mean_entropy[:, 0], 0)
+    mean, variance = (jnp.moveaxis(each, 1, -1) for each in (mean, variance))
+    return DropoutPrediction(mean, variance, entropy, information, found.num_samples)

@@ -12,12 +12,10 @@ from jax.typing import ArrayLike
 from dropreg.core.checks import as_real_array, check_count, check_key, check_name, is_traced
 from dropreg.core.devices import check_mesh, replicate
 from dropreg.core.estimate import Estimate
-from dropreg.core.masks import NOISES
-from dropreg.deep import sampling
-from dropreg.deep.routes import SAMPLED
-from dropreg.deep.task import NetArguments
-from dropreg.penalty.arguments import Model, check_arguments, check_as_network
-from dropreg.tracing.net import Keep, check_masks, count_rows
+from dropreg.models.sites import Keep, check_masks
+from dropreg.routes import sampling
+from dropreg.routes.case import Case
+from dropreg.routes.entry import Model, check_case, run
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
@@ -30,6 +28,7 @@ def monte_carlo(
     y: ArrayLike,
     *,
     keep: Keep = None,
+    weights: ArrayLike | None = None,
     num_samples: int | None = None,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
@@ -44,11 +43,10 @@ def monte_carlo(
 
     Args:
         key: A JAX random key.
-        head, x, y, keep: As for `exact`.
+        head, x, y, keep, weights, noise: As for `exact`.
         num_samples: The mean number of masks per example, rounded up to whole runs; 1,024 by
             default. With a tolerance it is the most to draw, 2²⁰ by default.
         rtol, atol: Sample until stderr ≤ atol + rtol·|mean|.
-        noise: "bernoulli", or "gaussian" for multipliers N(1, (1 − keep)/keep).
         variance_reduction: Subtract control variates, and give noisy examples more masks.
         masks: "independent" for each example; "shared" by all examples; or your own, by site, as
             (samples, n, *shape) or (samples, *shape). The last two have no variance reduction.
@@ -62,14 +60,13 @@ def monte_carlo(
     >>> print(f"{estimate.mean:.2f}")
     1.25
     """
-    key = check_key(key)
-    check_name("noise", noise, NOISES)
+    key, case = check_key(key), check_case(head, x, y, keep, noise, weights)
     if isinstance(masks, Mapping):
         if noise != "bernoulli" or any(
             each is not None for each in (num_samples, rtol, atol, mesh)
         ):
             raise ValueError("given masks take no num_samples, rtol, atol, noise or mesh")
-        return _average_given(check_as_network(head, x, y, keep), masks)
+        return _average_given(case, masks)
     check_name("masks", masks, ("independent", "shared"))
     tolerance = None
     if rtol is not None or atol is not None:
@@ -78,15 +75,14 @@ def monte_carlo(
         num_samples = DEFAULT_SAMPLES if tolerance is None else _DEFAULT_LIMIT
     options: dict[str, Any] = {
         "num_samples": check_count("num_samples", num_samples, minimum=2),
-        "noise": noise,
         "mesh": check_mesh(mesh),
     }
     route: Any = sampling.sample_shared
     if masks != "shared":
-        route, options["variance_reduction"] = SAMPLED, bool(variance_reduction)
-    arguments = (check_as_network if masks == "shared" else check_arguments)(head, x, y, keep)
+        route, options["variance_reduction"] = sampling.sample_penalty, bool(variance_reduction)
+    failure = sampling.why_sampling_fails(case)
     estimate = replicate(
-        arguments.run(route, key, tolerance, sampled=True, **options), options["mesh"]
+        run(route, case, key, tolerance, failure=failure, **options), options["mesh"]
     )
     if tolerance is not None and not is_traced(estimate.converged) and not estimate.converged:
         warnings.warn(
@@ -105,12 +101,12 @@ def _check_tolerance(argument: str, value: ArrayLike | None) -> Any:
     return array
 
 
-def _average_given(arguments: NetArguments, masks: Mapping[str, ArrayLike]) -> Estimate:
-    given = check_masks(arguments.graph, masks, count_rows(arguments.x), samples=True)
-    for index, site in enumerate(arguments.graph.sites):
-        if index not in given and (is_traced(arguments.drop) or arguments.drop[index] > 0):
+def _average_given(case: Case, masks: Mapping[str, ArrayLike]) -> Estimate:
+    given = check_masks(case.model.sites, masks, len(case), samples=True)
+    for index, (site, law) in enumerate(zip(case.model.sites, case.noise, strict=True)):
+        if index not in given and (is_traced(law.drop) or law.drop.any()):
             raise ValueError(f"masks lacks the site {site.name!r}; give it masks, or a keep of 1")
     counts = {len(mask) for mask in given.values()}
     if len(counts) != 1 or min(counts) < 2:
         raise ValueError(f"all masks need the same number of samples, at least 2; got {counts}")
-    return arguments.run(sampling.average_given, given)
+    return run(sampling.average_given, case, given)

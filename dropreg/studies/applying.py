@@ -11,9 +11,11 @@ from scipy import special
 
 from dropreg.core.checks import check_count, check_keep
 from dropreg.core.progress import progress_bar
+from dropreg.core.targets import IGNORED
 from dropreg.data.dataset import missing_code
 from dropreg.data.matching import Samples, read_matching
-from dropreg.penalty.gaps import inference_gap, l2_gap
+from dropreg.penalty.gaps import inference_gap
+from dropreg.penalty.layers import Breakdown, LayerPenalty, by_layer
 from dropreg.penalty.prediction import mc_dropout
 from dropreg.studies.classifier import Classifier, as_classifier
 from dropreg.studies.scores import class_logits
@@ -111,44 +113,74 @@ def gap(
     source: PathLike,
     *,
     keep: float | None = None,
+    labels: PathLike | None = None,
     num_samples: int = 256,
     seed: int = 0,
     **options: Any,
 ) -> dict[str, Any]:
-    """The penalty, L2 gap and inference gap of dropout before a saved model's last layer.
+    """The penalty, L2 gap and inference gap of a saved model, in all and by layer.
 
-    Under cross-entropy none of them depends on labels, so the file needs none. `keep` defaults to
+    The loss is taken against the file's column of classes, or that of a second file `labels`.
+    Without either, it is taken against the model's own predicted probabilities. `keep` defaults to
     the model's own, or to 0.8 if it has no dropout. `num_samples` masks per example are drawn
-    where no exact value exists. Other arguments are those of `predict`.
+    where no exact value is within reach. Other arguments are those of `predict`.
     """
     model = as_classifier(model)
     key = jax.random.key(check_count("seed", seed, 0))
     fitted, samples = _samples(model, source, options)
     notes = list(samples.notes)
-    if keep is None:
-        own = set(fitted.keep.values())
-        if len(own) > 1:
-            raise ValueError("the model's layers have different dropout; give one --keep")
-        if not own:
-            notes.append("the model has no dropout of its own, so keep is 0.8")
-        keep = own.pop() if own else 0.8
-    head, features = fitted.last_layer(samples.x)
-    sampling: dict[str, Any] = {"keep": keep, "key": key, "num_samples": num_samples}
-    split = l2_gap(head, features, np.zeros(len(features), int), **sampling)
-    outputs = inference_gap(head, features, **sampling)
-    single = np.asarray(head(features))
+    if keep is None and not fitted.keep:
+        notes.append("the model has no dropout of its own, so keep is 0.8")
+        keep = 0.8
+    single = np.asarray(fitted.outputs(samples.x))
+    classes = samples.classes(model.target, model.classes, labels)
+    if classes is None:
+        notes.append(
+            f"there are no labels in {model.target!r}, so the model's own predictions serve"
+        )
+    elif unlabelled := np.count_nonzero(classes < 0):
+        notes.append(f"{unlabelled} samples have no label, and are left out of the penalty")
+    y = single if classes is None else np.where(classes < 0, IGNORED, classes)
+
+    table = by_layer(key, fitted, samples.x, y, keep=keep, num_samples=num_samples)
+    outputs = inference_gap(fitted, samples.x, keep=keep, key=key, num_samples=num_samples)
     top = np.arange(len(single)), single.argmax(1)
     # For one output, the predicted class may be the one that it does not name.
     sign = np.where(single[top] < 0.5, -1, 1) if single.shape[1] == 1 else 1
+    total, rates = table.total, set(table.keep.values())
     return {
-        "samples": len(features),
-        "keep": keep,
-        **{name: float(value) for name, value in split._asdict().items()},
-        "l2_gap": float(split.gap),
+        "samples": len(single),
+        "keep": rates.pop() if len(rates) == 1 else table.keep,
+        "labels": "predicted" if classes is None else "file",
+        "penalty": total.penalty,
+        "strength": total.strength,
+        "l2": total.l2,
+        "anisotropy": total.second_order - total.l2,
+        "nonlinearity": total.penalty - total.second_order,
+        "stderr": total.stderr,
+        "l2_gap": total.penalty - total.l2,
         "inference_gap": float(np.mean(sign * np.asarray(outputs.gap)[top])),
         "inference_gap_taylor": float(np.mean(sign * np.asarray(outputs.taylor)[top])),
         "inference_gap_stderr": float(
             np.linalg.norm(np.asarray(outputs.stderr)[top]) / len(single)
         ),
+        "layers": [
+            {"layer": name, "keep": table.keep[name], **part._asdict()}
+            for name, part in table.sites.items()
+        ],
+        "interaction": table.interaction,
+        "interaction_stderr": table.interaction_stderr,
         "notes": notes,
     }
+
+
+def layer_table(found: dict[str, Any]) -> Breakdown:
+    """The table in a result of `gap`."""
+    layers = {each["layer"]: each for each in found["layers"]}
+    total = found | {"second_order": found["l2"] + found["anisotropy"]}
+    *sites, overall = (
+        LayerPenalty(*(each[field] for field in LayerPenalty._fields))
+        for each in (*layers.values(), total)
+    )
+    keeps = {name: each["keep"] for name, each in layers.items()}
+    return Breakdown(keeps, dict(zip(layers, sites, strict=True)), overall)

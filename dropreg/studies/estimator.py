@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from dropreg.networks.regularizer import Regularizer
 from dropreg.studies.defaults import default_setting
 from dropreg.studies.scores import class_logits
+from dropreg.training.columns import Columns
 from dropreg.training.fitting import sweep
 from dropreg.training.scaling import Standardize
 
@@ -65,6 +66,7 @@ class DropoutClassifier(ClassifierMixin, BaseEstimator):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def fit(self, X: Any, y: Any) -> Self:
+        columns = Columns.of(X)
         X, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
         check_classification_targets(y)
         self.classes_, indices = np.unique(y, return_inverse=True)
@@ -77,7 +79,8 @@ class DropoutClassifier(ClassifierMixin, BaseEstimator):
         )
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         scaling = Standardize(missing=np.nan)
-        (self.fitted_,) = sweep(key, [setting], X, indices, standardize=scaling, progress=False)
+        (fitted,) = sweep(key, [setting], X, indices, standardize=scaling, progress=False)
+        self.fitted_ = dataclasses.replace(fitted, columns=columns)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

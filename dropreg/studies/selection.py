@@ -17,6 +17,7 @@ from dropreg.studies.nesting import assemble, assess, left_out_folds
 from dropreg.studies.scores import score, within_noise
 from dropreg.studies.study import Ranked, Study
 from dropreg.training.cohorts import make_runs
+from dropreg.training.columns import Columns
 from dropreg.training.cross_validation import assign_folds
 from dropreg.training.fitting import check_data, sweep
 from dropreg.training.holdout import HeldOut, Trial, hold_out
@@ -56,6 +57,9 @@ def _conclude(
         raise ValueError("training diverged, so there is no score; lower the learning rate")
     key, scaling = jax.random.key(seed), chosen.standardize
     (fitted,) = sweep(key, [chosen.setting], data.x, data.y, standardize=scaling, progress=progress)
+    if not any(feature.categories or feature.alleles for feature in data.features):
+        names = tuple(feature.name for feature in data.features)
+        fitted = dataclasses.replace(fitted, columns=Columns(names))
     model = Classifier(fitted, data.features, data.classes, data.target)
     histories = [result.log.history() for result in results]
     return Study(data, model, chosen.name, logits, score(logits, data.y), histories, seed)

@@ -9,10 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from sklearn import model_selection
 
-from dropreg.core.activations import get_activation
 from dropreg.core.checks import check_count, check_key
-from dropreg.core.losses import get_loss
-from dropreg.core.targets import dense_targets
+from dropreg.core.objective import Objective
 from dropreg.training.cohorts import make_runs
 from dropreg.training.fitted import class_indices
 from dropreg.training.fitting import check_data, check_settings, check_standardize
@@ -133,18 +131,18 @@ def cross_validate(
 
 
 def _classes(setting: Setting, y: np.ndarray) -> np.ndarray | None:
-    if not setting.model.classifies:
+    if not setting.model.objective.classifies:
         return None
     if y.ndim == 1:
         return y.astype(int)
-    single_label = setting.model.head_kind[0] == "softmax" or y.shape[1] == 1
+    single_label = setting.model.objective.activation == "softmax" or y.shape[1] == 1
     return class_indices(setting.model, y - 0.5) if single_label else None
 
 
 @jax.jit(static_argnums=0)
-def _score(kind: tuple[str, str], logits: Array, y: Array) -> tuple[Array, Array, Array]:
-    y = dense_targets(y.astype(logits.dtype), logits.shape[1], *kind)
-    return get_activation(kind[0]).value(logits), get_loss(*kind).value(logits, y).sum(1), y
+def _score(objective: Objective, logits: Array, y: Array) -> tuple[Array, Array, Array]:
+    y = objective.dense(y, logits)
+    return objective.phi.value(logits), objective.value(logits, y).sum(1), y
 
 
 def _summarise(
@@ -156,7 +154,7 @@ def _summarise(
     for index, values in enumerate(fold_logits):
         logits[fold == index] = values
     outputs, losses, dense = jax.device_get(
-        _score(model.head_kind, logits, model_targets(model, y, len(y)))
+        _score(model.objective, logits, model_targets(model, y, len(y), logits.dtype).y)
     )
 
     def by_fold(values: np.ndarray) -> np.ndarray:
@@ -168,7 +166,7 @@ def _summarise(
         fold,
         outputs,
         by_fold(losses),
-        by_fold(hits.reshape(len(y), -1).mean(1)) if model.classifies else None,
+        by_fold(hits.reshape(len(y), -1).mean(1)) if model.objective.classifies else None,
         [log.history() for log in logs],
         [log.diverged_at for log in logs],
         paths[0],

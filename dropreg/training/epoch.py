@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from dropreg.core.blocks import ceil_div
 from dropreg.core.devices import replicate, spread
+from dropreg.core.masks import as_threefry
 from dropreg.core.numerics import full_precision
 from dropreg.training.feeding import Batches, Data
 from dropreg.training.scaling import scale
@@ -87,7 +88,7 @@ def train_runs(
     def run(own: Any, mesh: Mesh | None) -> tuple[State, Metrics]:
         recipe, state, driver = own
         key, rows = (keys[0], batches.rows[0]) if shared else driver
-        key = jax.random.fold_in(key, epoch)
+        key = jax.random.fold_in(as_threefry(key), epoch)
 
         def train(state: State, index: Array, *batch: Any) -> tuple[State, Metrics]:
             return recipe.step(jax.random.fold_in(key, index), state, *batch)

@@ -12,17 +12,18 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.typing import ArrayLike
 
-from dropreg.core.activations import get_activation
 from dropreg.core.checks import check_inputs, check_name
-from dropreg.core.head import Head
 from dropreg.core.numerics import full_precision
+from dropreg.models.head import Head
+from dropreg.models.net import DropoutNet
+from dropreg.models.sites import Keep, for_all, select_sites
 from dropreg.networks.models import MODELS
 from dropreg.networks.network import INPUT, OUTPUT, Network, Outputs, Wiring, layers_of
 from dropreg.networks.regularizer import Regularizer
-from dropreg.tracing.net import DropoutNet, Keep, select_sites
 from dropreg.training import storage
+from dropreg.training.columns import Columns
 from dropreg.training.history import usable
-from dropreg.training.marginal import as_net, only_last_layer
+from dropreg.training.marginal import as_net
 from dropreg.training.scaling import Scaling, check_values, scale, slices
 
 _PLAIN_FIELDS = "options", "path", "path_reason", "diverged_at", "best_epoch"
@@ -48,7 +49,7 @@ def forward(model: Network, field: str, variables: Any, scaling: Scaling | None,
 
 
 def class_indices(model: Network, logits: Any) -> Any:
-    if model.head_kind[0] == "softmax":
+    if model.objective.activation == "softmax":
         return logits.argmax(-1)
     labels = (logits > 0).astype(np.int32)
     return labels[..., 0] if logits.shape[-1] == 1 else labels
@@ -69,6 +70,7 @@ class Fitted:
         path_reason: Why.
         diverged_at: The epoch in which training blew up, or None. Epochs count from 1.
         best_epoch: Under early stopping, the epoch whose variables these are.
+        columns: The names in `x` and `y`, if they were data frames. Later frames must have them.
     """
 
     model: Network
@@ -81,6 +83,7 @@ class Fitted:
     path_reason: str
     diverged_at: int | None = None
     best_epoch: int | None = None
+    columns: Columns = dataclasses.field(default_factory=Columns)
 
     def __repr__(self) -> str:
         losses = self.history["loss"]
@@ -106,6 +109,7 @@ class Fitted:
     def _check(self, x: ArrayLike) -> Any:
         if not usable(self.diverged_at, self.best_epoch):
             raise ValueError(f"this model's training diverged in epoch {self.diverged_at}")
+        self.columns.check(x)
         x = check_inputs(x, self.num_features)
         check_values("x", x, self.scaling.missing if self.scaling else None)
         return x
@@ -119,11 +123,11 @@ class Fitted:
 
     def outputs(self, x: ArrayLike) -> Array:
         """The last layer's activations, (n, k): probabilities, or regression values."""
-        return get_activation(self.model.head_kind[0]).value(self.logits(x))
+        return self.model.objective.phi.value(self.logits(x))
 
     def predict(self, x: ArrayLike) -> Array:
         """Class indices, or regression values. A model with one output gives (n,)."""
-        if self.model.classifies:
+        if self.model.objective.classifies:
             return class_indices(self.model, self.logits(x))
         outputs = self.outputs(x)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
@@ -131,31 +135,30 @@ class Fitted:
     def last_layer(self, x: ArrayLike) -> tuple[Head, Array]:
         """The output layer as a `Head`, and its inputs on `x` without dropout."""
         self._check_supervised()
-        layer = self.variables["params"][OUTPUT]
-        head = Head(layer["kernel"], layer["bias"], *self.model.head_kind)
+        layer, objective = self.variables["params"][OUTPUT], self.model.objective
+        head = Head(layer["kernel"], layer["bias"], objective.activation, objective.loss)
         return head, self._forward("features", x)
 
     def _check_supervised(self) -> None:
         if self.model.unsupervised:
             raise ValueError("an Autoencoder has no output layer with targets to measure")
 
-    def under_dropout(self, x: Any, keep: Keep, whole: bool) -> tuple[Head | DropoutNet, Any, Keep]:
-        """What the penalty functions measure: unless `whole`, a head if that is all there is."""
+    def under_dropout(self, x: Any, y: Any, keep: Keep) -> tuple[DropoutNet, Any, Any, Keep]:
+        """The arguments of a penalty function, for this model as a network."""
         self._check_supervised()
         hidden = [layer.name for layer in layers_of(self.model) if layer.hidden]
         keeps: dict[str, Any] = self.keep
         if isinstance(keep, Mapping):
             keeps |= select_sites(keep, [INPUT, *hidden])
         elif keep is not None:
-            keeps = dict.fromkeys([*keeps, *(hidden or [INPUT])], keep)
+            keeps = for_all(list(dict.fromkeys([*keeps, *(hidden or [INPUT])])), keep)
         if not keeps:
             raise ValueError("the model has no dropout: it was trained without any; pass keep=")
-        if not whole and only_last_layer(self.model, keeps):
-            return *self.last_layer(x), keeps.popitem()[1]
+        self.columns.check(None, y)
         net, x = as_net(self.model, self.variables, self.scaling, keeps), self._check(x)
         # A decoder's layers do not act on the output.
         acting = net.sites(x)
-        return net, x, {name: value for name, value in keeps.items() if name in acting}
+        return net, x, y, {name: value for name, value in keeps.items() if name in acting}
 
     def save(self, path: storage.PathLike) -> None:
         """Writes one file, atomically, that `dropreg.load` opens."""
@@ -173,6 +176,7 @@ class Fitted:
             },
             "regularizer": self.regularizer.given(),
             "missing": self.scaling.missing if self.scaling else None,
+            "columns": self.columns,
         }
         tree = {"variables": self.variables}
         if self.scaling:
@@ -190,6 +194,7 @@ class Fitted:
             Scaling(**tree["scaling"], missing=header["missing"]) if "scaling" in tree else None,
             Regularizer(**header["regularizer"]),
             history=flatten_dict(tree["history"], sep="/"),
+            columns=Columns(*(names and tuple(names) for names in header.get("columns", ()))),
             **{field: header[field] for field in _PLAIN_FIELDS},
         )
 

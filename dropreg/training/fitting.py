@@ -14,11 +14,12 @@ from dropreg.core.devices import check_mesh
 from dropreg.networks.network import Network
 from dropreg.training.checkpoint import Checkpoint, describe_optimizer, fingerprint
 from dropreg.training.cohorts import Run, make_cohorts, make_runs
+from dropreg.training.columns import Columns
 from dropreg.training.fitted import Fitted
 from dropreg.training.loop import Job, Monitor, Split, run_jobs
 from dropreg.training.scaling import Standardize, check_values
 from dropreg.training.setting import Setting
-from dropreg.training.step import model_targets
+from dropreg.training.step import check_model_targets
 from dropreg.training.storage import PathLike
 from dropreg.training.workspace import Workspace
 
@@ -130,10 +131,13 @@ def check_standardize(standardize: bool | Standardize) -> Standardize | None:
 def check_data(
     runs: list[Run], x: Any, y: Any, standardize: Standardize | None, prefix: str = ""
 ) -> tuple[np.ndarray, Any]:
+    for run in runs:
+        if isinstance(run.setting.init, Fitted):
+            run.setting.init.columns.check(x)
     x = np.asarray(check_inputs(x, argument=f"{prefix}x"))
     check_values(f"{prefix}x", x, standardize.code if standardize else None)
     for model in {run.setting.model for run in runs}:
-        model_targets(model, y, len(x), f"{prefix}y")
+        y = check_model_targets(model, y, len(x), f"{prefix}y")
     return x, None if y is None else np.asarray(y)
 
 
@@ -145,12 +149,13 @@ def _jobs(
     standardize: bool | Standardize,
     mesh: Mesh | None,
 ) -> list[Job]:
-    scaler = check_standardize(standardize)
+    scaler, columns = check_standardize(standardize), Columns.of(x, y)
     x, y = check_data(runs, x, y, scaler)
     split = Split(np.arange(len(x)), None)
     if validation is not None:
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise TypeError("validation must be a pair (x, y)")
+        columns.check(*validation)
         check_inputs(validation[0], x.shape[1], "validation x")
         more_x, more_y = check_data(runs, *validation, scaler, "validation ")
         if np.shape(y)[1:] != np.shape(more_y)[1:]:
@@ -159,7 +164,7 @@ def _jobs(
         x, y = jax.tree.map(lambda *parts: np.concatenate(parts), (x, y), (more_x, more_y))
     elif any(run.setting.patience for run in runs):
         raise ValueError("patience needs validation=(x, y)")
-    workspace = Workspace(x, y, scaler, split.train, mesh)
+    workspace = Workspace(x, y, scaler, split.train, mesh, columns)
     return [
         Job(cohort, workspace, split) for cohort in make_cohorts(runs, len(x), x.shape[1], mesh)
     ]

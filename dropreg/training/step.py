@@ -11,9 +11,9 @@ import optax
 from jax import Array
 
 from dropreg.core.checks import as_real_array, check_finite, check_inputs, check_key, valid_keep
-from dropreg.core.losses import get_loss
+from dropreg.core.masks import as_threefry
 from dropreg.core.numerics import full_precision
-from dropreg.core.targets import check_targets, dense_targets
+from dropreg.core.targets import Targets, check_targets
 from dropreg.networks.network import INPUT, Network, Training, Wiring
 from dropreg.networks.regularizer import Regularizer, Strengths, constrain, decay, penalties
 from dropreg.training.marginal import marginal_penalties
@@ -30,17 +30,20 @@ class State(NamedTuple):
     optimizer: Any
 
 
-def model_targets(model: Network, y: Any, rows: int, argument: str = "y") -> Any:
-    """Checked targets. Unlike a head, a regression model with one output takes them as (n,)."""
+def model_targets(model: Network, y: Any, rows: int, dtype: Any, argument: str = "y") -> Targets:
+    shape = rows, model.outputs
+    return check_targets(model.objective, y, shape, dtype, argument=argument, may_ignore=False)
+
+
+def check_model_targets(model: Network, y: Any, rows: int, argument: str = "y") -> Any:
+    """They stay in the form in which they were given."""
     if model.unsupervised != (y is None):
         need = "takes no targets" if model.unsupervised else "needs targets"
         raise ValueError(f"{argument}: {type(model).__name__} {need}")
-    if y is None:
-        return None
-    y = as_real_array(argument, y)
-    if y.ndim == 1 and model.outputs == 1 and not model.classifies:
-        y = y[:, None]
-    return check_targets(y, rows, model.outputs, *model.head_kind, argument)
+    if y is not None:
+        y = as_real_array(argument, y)
+        model_targets(model, y, rows, np.float32, argument)
+    return y
 
 
 def measure(
@@ -65,14 +68,16 @@ def measure(
     if model.unsupervised:
         rows["loss"] = ((z - x) ** 2).mean(1)
     else:
-        y = y.reshape(-1, 1) if z.shape[1] == 1 else y
-        y = dense_targets(y.astype(z.dtype), z.shape[1], *model.head_kind)
-        rows["loss"] = get_loss(*model.head_kind).value(z, y).sum(1)
+        targets = model_targets(model, y, len(z), z.dtype)
+        y = model.objective.dense(targets.y, z)
+        rows["loss"] = model.objective.value(z, y).sum(1) * targets.weights
     if penalty and training and training.keep:
-        rows["loss"] += marginal_penalties(penalty, model, variables, training.keep, x, y, outputs)
-    if model.head_kind[0] == "sigmoid":
+        rows["loss"] += marginal_penalties(
+            penalty, model, variables, training.keep, x, targets, outputs
+        )
+    if model.objective.activation == "sigmoid":
         rows["accuracy"] = ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
-    elif model.head_kind[0] == "softmax":
+    elif model.objective.activation == "softmax":
         rows["accuracy"] = (z.argmax(1) == y.argmax(1)).astype(z.dtype)
     if outputs.reconstruction is not None:
         rows["reconstruction"] = ((outputs.reconstruction - x) ** 2).mean(1)
@@ -160,7 +165,9 @@ def _checked_step(recipe: Recipe, key: Array, state: State, x: Array, y: Any, ma
     first = mask.argmax()
     x, y = jax.tree.map(lambda rows: jnp.where(mask, rows.T, rows[first][..., None]).T, (x, y))
     with full_precision():
-        return recipe.step(key, state, jnp.where(valid, x.astype(dtype), jnp.nan), y, mask)
+        return recipe.step(
+            as_threefry(key), state, jnp.where(valid, x.astype(dtype), jnp.nan), y, mask
+        )
 
 
 def make_step(
@@ -204,7 +211,7 @@ def make_step(
             mask = np.ones(len(x), bool)
         elif np.shape(mask) != (len(x),):
             raise ValueError(f"mask must have shape ({len(x)},), got {np.shape(mask)}")
-        y = model_targets(model, y, len(x))
+        y = check_model_targets(model, y, len(x))
         return _checked_step(recipe, check_key(key), state, x, y, jnp.asarray(mask, bool))
 
     return recipe.start, step

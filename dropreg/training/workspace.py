@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from dropreg.training.cohorts import Run, initial_variables
+from dropreg.training.columns import Columns
 from dropreg.training.feeding import Feed
 from dropreg.training.fitted import Fitted, forward
 from dropreg.training.history import Log
@@ -29,8 +30,9 @@ class Workspace:
         standardize: Standardize | None,
         rows: np.ndarray,
         mesh: Mesh | None = None,
+        columns: Columns | None = None,
     ) -> None:
-        self.x, self.y, self.mesh = x, y, mesh
+        self.x, self.y, self.mesh, self.columns = x, y, mesh, columns or Columns()
         self._standardize, self._rows = standardize, rows
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
@@ -104,4 +106,5 @@ class Outcome:
             *choose_path(setting, *workspace.x.shape),
             self.log.diverged_at,
             self.log.best_epoch,
+            workspace.columns,
         )

@@ -42,7 +42,6 @@ def results(mesh):
 
 if __name__ == "__main__":
     port, rank, file = sys.argv[1:]
-    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_platforms", "cpu")
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(

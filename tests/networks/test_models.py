@@ -65,7 +65,7 @@ def test_regularisers_by_layer_and_branch():
         (lambda: Regularizer(gamma=1).strengths(dropreg.MLP((3,), 1)), "gamma"),
         (lambda: dropreg.MLP((0,), 1), "hidden"),
         (lambda: dropreg.MLP((3,), 1, loss="mse"), "unknown loss"),
-        (lambda: dropreg.SoftmaxRegression(1), "at least 2"),
+        (lambda: dropreg.SoftmaxRegression(1), "constant on one output"),
     ],
 )
 def test_bad_arguments_are_named(build, message):

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from scipy import special
 from sklearn import metrics
+from sklearn.datasets import load_iris
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -57,6 +58,40 @@ def test_train_then_predict_and_gap(file, capsys, tmp_path):
     )
     assert gap["inference_gap"] < 0
     assert "anisotropy" in run(capsys, "gap", result["out"], "new.csv")
+
+
+def test_gap_measures_the_whole_model_against_labels_if_there_are_any(capsys, tmp_path):
+    x, y = load_iris(return_X_y=True, as_frame=True)
+    names = np.array(["setosa", "versicolor", "virginica"])[y]
+    regularizer = dropreg.Regularizer(keep={"hidden_0": 0.6, "hidden_1": 0.9})
+    setting = dropreg.Setting(dropreg.MLP((5, 5), 3), regularizer=regularizer, learning_rate=0.1)
+    study = dropreg.train(dropreg.read("iris"), model=setting, folds=2)
+    study.model.save(model := tmp_path / "model.npz")
+    fitted, ids = study.model.fitted, [f"p{row}" for row in range(150)]
+    x.assign(id=ids).to_csv(bare := tmp_path / "bare.csv", index=False)
+    pd.DataFrame({"id": ids, "target": names})[::-1].to_csv(tmp_path / "labels.csv", index=False)
+    x.assign(target=np.where(y == 0, "", names)).to_csv(tmp_path / "part.csv", index=False)
+
+    for words, labels, targets in [
+        (["iris"], "file", y),
+        ([bare, "--labels", tmp_path / "labels.csv"], "file", y),
+        ([tmp_path / "part.csv"], "file", np.where(y == 0, -100, y)),
+        ([bare], "predicted", fitted.outputs(x)),
+    ]:
+        found = json.loads(run(capsys, "gap", *map(str, (model, *words)), "--json"))
+        assert (found["labels"], found["keep"]) == (labels, fitted.keep)
+        truth = float(penalty.exact(fitted, x, targets))
+        assert found["penalty"] == pytest.approx(truth, rel=1e-4)
+    assert [layer["layer"] for layer in found["layers"]] == ["hidden_0", "hidden_1"]
+    alone = float(penalty.exact(fitted, x, targets, keep={"hidden_0": 1}))
+    assert found["layers"][1]["penalty"] == pytest.approx(alone, rel=1e-4)
+    assert alone < truth / 2
+    text = run(capsys, "gap", str(model), str(bare))
+    assert all(words in text for words in ("own predictions", "hidden_1", "interaction"))
+
+    x.assign(target="rose").to_csv(bare, index=False)
+    with pytest.raises(ValueError, match="holds 'rose', but the model's classes are 'setosa'"):
+        dropreg.gap(model, bare)
 
 
 def test_a_model_saved_in_the_first_format_still_predicts(tmp_path):

@@ -1,0 +1,111 @@
+"""The laws of the multiplier ξ that dropout puts on a unit. Each has mean 1."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from dropreg.core.masks import keep_threshold
+
+
+@dataclasses.dataclass(frozen=True)
+class Law:
+    """The noise at one site, of variance drop/keep.
+
+    Attributes:
+        keep: A scalar, or one for each unit.
+        drop: 1 − keep. It is held apart, because float32 cannot recover it from a keep near 1.
+    """
+
+    keep: Any
+    drop: Any
+    # Whether sums of the noise are normal. If not, ξ is 0 or 1/keep, and masks can be listed.
+    normal: ClassVar[bool]
+
+    @property
+    def variance(self) -> Array:
+        return self.drop / self.keep
+
+    def map(self, function: Callable[[Array], Array]) -> Self:
+        return jax.tree.map(function, self)
+
+    def over(self, shape: tuple[int, ...]) -> Self:
+        """With an entry for each unit of a mask of this shape, in a row."""
+        return self.map(lambda part: jnp.broadcast_to(part, shape).ravel())
+
+    def off(self) -> Self:
+        """The same law with a keep of 1."""
+        return type(self)(self.keep * 0 + 1, self.drop * 0)
+
+    def cumulant(self, order: int) -> Array:
+        """The second, third or fourth."""
+        raise NotImplementedError
+
+    def draw(self, words: Array) -> Array:
+        """ξ − 1, from uniform 32-bit words."""
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bernoulli(Law):
+    normal = False
+
+    def cumulant(self, order: int) -> Array:
+        keep, drop = self.keep, self.drop
+        shape = {2: jnp.ones_like(keep), 3: drop - keep, 4: 1 - 6 * keep * drop}[order]
+        return drop * shape / keep ** (order - 1)
+
+    def draw(self, words: Array) -> Array:
+        return self.centred(words <= keep_threshold(self.keep, self.drop))
+
+    def centred(self, kept: Array) -> Array:
+        """ξ − 1 under a mask."""
+        return jnp.where(kept, self.variance, -1)
+
+    def expectation(self, function: Callable[[Array], Any], at_once: int) -> Any:
+        """The mean of `function` over all masks of these (units,), at most `at_once` at a time.
+
+        It maps masks, (masks, units), to a pytree of arrays that have the masks on their last axis.
+        """
+        chex.assert_rank([self.keep, self.drop], 1)
+        units = len(self.keep)
+        size = 2 ** min(units, max(at_once, 1).bit_length() - 1)
+
+        def chunk(first: Array | int) -> Any:
+            kept = ((first + jnp.arange(size))[:, None] >> jnp.arange(units)[None]) & 1 == 1
+            chance = jnp.where(kept.T, self.keep[:, None], self.drop[:, None]).prod(0)
+            return jax.tree.map(
+                lambda leaf: (leaf * jnp.broadcast_to(chance, leaf.shape)).sum(-1), function(kept)
+            )
+
+        if size == 2**units:
+            return chunk(0)
+        parts = jax.lax.map(jax.checkpoint(chunk, prevent_cse=False), jnp.arange(0, 2**units, size))
+        return jax.tree.map(lambda leaf: leaf.sum(0), parts)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Law):
+    normal = True
+
+    def cumulant(self, order: int) -> Array:
+        return self.variance if order == 2 else jnp.zeros_like(self.keep)
+
+    def draw(self, words: Array) -> Array:
+        return jnp.sqrt(self.variance) * standard_normal(words).astype(self.keep.dtype)
+
+
+LAWS: dict[str, type[Law]] = {"bernoulli": Bernoulli, "gaussian": Gaussian}
+
+
+def standard_normal(words: Array) -> Array:
+    levels = 2**23
+    uniform = ((words >> 8).astype(jnp.float32) - levels + 0.5) / levels
+    return math.sqrt(2) * jax.lax.erf_inv(uniform)

@@ -1,1 +1,0 @@
-"""The mathematics of a whole traced network under dropout."""

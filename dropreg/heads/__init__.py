@@ -1,1 +1,0 @@
-"""The mathematics of one dense layer under dropout."""

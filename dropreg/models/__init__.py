@@ -1,0 +1,1 @@
+"""What is measured: a head, or a traced network, behind one interface."""

@@ -1,0 +1,132 @@
+"""The form in which any model enters a compiled program: with its masks as inputs."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.blocks import map_rows
+from dropreg.core.checks import is_traced, poison
+from dropreg.core.devices import block_entries
+from dropreg.core.objective import Objective
+from dropreg.core.targets import Targets, check_targets, weighted_total
+from dropreg.models.graph import Site
+
+MIXES = (
+    "the model's output for an example depends on the rest of its batch, as under batch "
+    "statistics; only Flax's own BatchNorm is frozen for you"
+)
+
+
+class MaskedModel:
+    """Logits are (examples, outputs, *positions), with any samples on a further, last axis."""
+
+    # Masks come in runs for one example. Shorter ones than this are much slower for each mask.
+    shortest_run: ClassVar[int]
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        raise NotImplementedError
+
+    @property
+    def logit_shape(self) -> tuple[int, ...]:
+        """Of one example."""
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype:
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """The most entries in an array that one example needs under one mask."""
+        raise NotImplementedError
+
+    @property
+    def longest_run(self) -> int:
+        raise NotImplementedError
+
+    def held(self, run_length: int = 0) -> int:
+        """The entries that `load` makes for each example."""
+        raise NotImplementedError
+
+    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+        """For some examples, all that masks do not change, and the logits without dropout."""
+        raise NotImplementedError
+
+    def lay_out(self, site: Site, values: Array) -> Array:
+        """From (examples, samples, site's entries) to the layout that `change` is fastest on."""
+        raise NotImplementedError
+
+    def change(self, loaded: Any, clean: Array, noises: Sequence[Array]) -> Array:
+        """The logits less `clean`, given each site's ξ − 1. One example's noise can serve all."""
+        raise NotImplementedError
+
+    def mixes_examples(self, x: Any) -> Array:
+        """Whether an example's output changes with its neighbours, which no route allows for."""
+        return jnp.array(False)
+
+    @property
+    def units(self) -> int:
+        """The entries in all of one example's masks."""
+        return sum(site.size for site in self.sites)
+
+    @property
+    def num_logits(self) -> int:
+        return math.prod(self.logit_shape)
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many examples to load together, so that all their logits are never held."""
+        return 4 * block_entries() // self.held()
+
+    def by_site(self, values: Array) -> list[Array]:
+        """Splits a last axis of all units."""
+        return jnp.split(values, np.cumsum([site.size for site in self.sites])[:-1], -1)
+
+    def split(self, values: Array) -> list[Array]:
+        """From (examples, samples, units) to each site's part, laid out."""
+        return list(map(self.lay_out, self.sites, self.by_site(values)))
+
+
+class Bound(NamedTuple):
+    """A user's model, checked against its inputs."""
+
+    model: MaskedModel
+    x: Any
+    objective: Objective
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.x)[0])
+
+    def targets(self, y: Any, weights: Any) -> Targets:
+        outputs, *positions = self.model.logit_shape
+        shape = self.rows, *positions, outputs
+        return check_targets(self.objective, y, shape, self.model.dtype, weights)
+
+    def clean_loss(self, y: Any, weights: Any) -> Array:
+        objective, y, weights = self.targets(y, weights)
+        return unmixed(*_clean_loss(objective, self.model, self.x, y, weights))
+
+
+def unmixed(result: Array, mixes: Array) -> Array:
+    if not is_traced(mixes) and mixes:
+        raise ValueError(MIXES)
+    return result
+
+
+@partial(jax.jit, static_argnums=0)
+def _clean_loss(
+    objective: Objective, model: MaskedModel, x: Any, y: Array, weights: Array
+) -> tuple[Array, Array]:
+    def losses(x: Any, y: Array, weights: Array) -> Array:
+        return weighted_total(objective.value(model.load(x)[1], y), weights)
+
+    mixes = model.mixes_examples(x)
+    return poison(map_rows(losses, x, y, weights, size=model.rows_at_once).mean(), ~mixes), mixes

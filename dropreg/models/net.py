@@ -1,0 +1,181 @@
+"""A whole model with its loss, ready to be measured."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from dropreg.core.activations import ActivationLike
+from dropreg.core.blocks import map_rows
+from dropreg.core.checks import as_array, poison, would_wrap
+from dropreg.core.devices import block_entries
+from dropreg.core.losses import LossLike
+from dropreg.core.noise import Law
+from dropreg.core.objective import Objective
+from dropreg.models.adapters import Forward, split_model
+from dropreg.models.masked import Bound, unmixed
+from dropreg.models.runner import Runner
+from dropreg.models.sites import Keep, check_masks, given_noises, site_laws
+from dropreg.models.structure import gives_probabilities, is_quantity
+from dropreg.models.tracing import trace
+
+
+class DropoutSite(NamedTuple):
+    """The model's own `keep` at a site, and the shape of one example's mask."""
+
+    keep: float
+    shape: tuple[int, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class DropoutNet:
+    """The result of `from_flax`: a pytree that stands for a `Head` in the penalty functions."""
+
+    variables: Any
+    forward: Forward = dataclasses.field(metadata={"static": True})
+    activation: ActivationLike | None = dataclasses.field(metadata={"static": True})
+    loss: LossLike = dataclasses.field(metadata={"static": True})
+    loss_takes: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"<DropoutNet: loss {self.loss!r}>"
+
+    def sites(self, x: Any) -> dict[str, DropoutSite]:
+        """The dropout sites that inputs like `x` pass through, by name, in order."""
+        sites = trace(self.forward, self.variables, check_examples(x), 1).sites
+        return {site.name: DropoutSite(site.keep, site.shape) for site in sites}
+
+    def logits(
+        self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+    ) -> Array:
+        """The model's outputs, before `activation`.
+
+        Args:
+            x: Inputs.
+            masks: By site, which units stay: (n, *shape), or `shape` for all examples. Sites that
+                are not named drop nothing.
+            keep: As for the penalty functions. Units that stay are divided by it.
+        """
+        return self._outputs(x, masks, keep, activated=False)
+
+    def __call__(
+        self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+    ) -> Array:
+        """The outputs after `activation`. Arguments are those of `logits`."""
+        return self._outputs(x, masks, keep, activated=True)
+
+    def _outputs(self, x: Any, masks: Any, keep: Keep, activated: bool) -> Array:
+        runner, x, objective = bound = self.bind(x)
+        given = check_masks(runner.sites, masks or {}, bound.rows, samples=False)
+        laws = site_laws(runner.sites, keep, "bernoulli", runner.dtype) if given else ()
+        return unmixed(*_outputs(objective if activated else None, runner, x, given, laws))
+
+    def clean_loss(self, x: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+        """The mean loss without dropout. Add the penalty to get the expected loss with it."""
+        return self.bind(x).clean_loss(y, weights)
+
+    def bind(self, x: Any) -> Bound:
+        x = self._without_wrapping(check_examples(x))
+        leaves, graph = jax.tree.leaves(x), trace(self.forward, self.variables, x, 1)
+        rows = min(len(leaves[0]), 3) if self.forward.may_mix else 1
+        batch = trace(self.forward, self.variables, x, rows) if rows > 1 else None
+        runner = Runner(jax.tree.leaves(self.variables), graph, batch)
+        objective = Objective.of(self.activation, self.loss, runner.logit_shape[0], self.loss_takes)
+        if objective.classifies and gives_probabilities(graph):
+            raise ValueError(
+                f"the model ends in a sigmoid or softmax, and {objective.activation!r} would be "
+                "applied to it again; return logits, or pass activation='identity' and a loss of "
+                "probabilities"
+            )
+        return Bound(runner, leaves, objective)
+
+    def _without_wrapping(self, x: tuple[Any, ...]) -> tuple[Any, ...]:
+        leaves, structure = jax.tree.flatten(x)
+        for index in np.flatnonzero([would_wrap(leaf) for leaf in leaves]):
+            graph = trace(self.forward, self.variables, x, 1)
+            if not is_quantity(graph, graph.inputs[index]):
+                raise ValueError(
+                    "x holds integers that need 64 bits, and the model computes with them as "
+                    "integers; make the call inside `with jax.enable_x64(True):`"
+                )
+            leaves[index] = leaves[index].astype(np.float32)
+        return jax.tree.unflatten(structure, leaves)
+
+
+def from_flax(
+    model: Any,
+    variables: Any = None,
+    *,
+    loss: LossLike,
+    activation: ActivationLike | None = None,
+    loss_takes: str | None = None,
+    output: Callable[[Any], Array] | None = None,
+    **options: Any,
+) -> DropoutNet:
+    """Makes a model measurable, with its dropout on and its batch norm frozen. It is not changed.
+
+    Args:
+        model: A Linen module, an NNX module, or a `function(variables, x, key)` that drops units
+            with `jax.random.bernoulli`. It must return logits, (n, ..., k).
+        variables: For a Linen module or a function.
+        loss: "cross_entropy", "squared", "poisson", or a function, as for a `Head`.
+        activation: Applied to the logits; by default, what the loss suggests.
+        loss_takes: As for a `Head`.
+        output: Picks the logits, if the model returns more.
+        **options: Keyword arguments for the model, or `method=`. A switch with a usual name, such
+            as `train` or `deterministic`, is set to training mode for you.
+
+    An example's loss is the sum over its positions, such as tokens, unless it has `weights`.
+
+    >>> import flax.linen as nn
+    >>> dropout = nn.Dropout(0.2, deterministic=True)
+    >>> model = nn.Sequential([nn.Dense(8), nn.relu, dropout, nn.Dense(3)])
+    >>> x = jnp.ones((5, 4))
+    >>> from_flax(model, model.init(jax.random.key(0), x), loss="cross_entropy").sites(x)
+    {'layers_2': DropoutSite(keep=0.8, shape=(8,))}
+    """
+    Objective.of(activation, loss, 2, loss_takes)  # checks the names
+    forward, variables = split_model(model, variables, output, options)
+    return DropoutNet(variables, forward, activation, loss, loss_takes)
+
+
+def check_examples(x: Any) -> tuple[Any, ...]:
+    """The model's positional arguments: arrays, or dicts of them, with a row for each example."""
+    arguments = x if isinstance(x, tuple) else (x,)
+    arguments = jax.tree.map(
+        partial(as_array, "x"), arguments, is_leaf=lambda node: isinstance(node, list)
+    )
+    shapes = [leaf.shape for leaf in jax.tree.leaves(arguments)]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(
+            f"x must have a row for each example, and at least one; got shapes {shapes}"
+        )
+    return arguments
+
+
+@partial(jax.jit, static_argnums=0)
+def _outputs(
+    objective: Objective | None,
+    runner: Runner,
+    x: list[Array],
+    masks: dict[int, Array],
+    laws: tuple[Law, ...],
+) -> tuple[Array, Array]:
+    def block(x: list[Array], rows: Array) -> Array:
+        loaded, z = runner.load(x)
+        if masks:
+            noises = runner.split(given_noises(runner.sites, laws, masks, rows))
+            z = runner.change(loaded, jnp.zeros_like(z), noises)[..., 0]
+        return jnp.moveaxis(objective.phi.value(z) if objective else z, 1, -1)
+
+    rows, mixes = len(x[0]), runner.mixes_examples(x)
+    values = map_rows(block, x, jnp.arange(rows), size=block_entries() // runner.width)
+    shape = runner.graph.types[runner.graph.output].shape[1:]
+    return poison(values.reshape(rows, *shape), ~mixes), mixes

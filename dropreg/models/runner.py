@@ -1,0 +1,162 @@
+"""Running a traced network. Its graph takes one example and one mask, and is mapped over both."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.blocks import map_rows
+from dropreg.core.devices import block_entries
+from dropreg.core.numerics import matmul
+from dropreg.models import structure
+from dropreg.models.graph import Graph, Node, Site
+from dropreg.models.masked import MaskedModel
+
+# The most entries in one example's Jacobian: 256 MB.
+MAX_JACOBIAN = 2**26
+
+
+class Loaded(NamedTuple):
+    """The frontier, and some values with their response to each entry of a small mask."""
+
+    frontier: list[Array]
+    tables: dict[int, tuple[Array, Array]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Runner(MaskedModel):
+    """`graph` takes one example, and `batch` a few. Equal graphs share compiled programs."""
+
+    weights: list[Array]
+    graph: Graph = dataclasses.field(metadata={"static": True})
+    batch: Graph | None = dataclasses.field(default=None, metadata={"static": True})
+    shortest_run = 16
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        return self.graph.sites
+
+    @property
+    def logit_shape(self) -> tuple[int, ...]:
+        *positions, outputs = self.graph.types[self.graph.output].shape[1:] or (1,)
+        return outputs, *positions
+
+    @property
+    def dtype(self) -> np.dtype:
+        double = self.graph.types[self.graph.output].dtype == np.float64
+        return np.dtype(np.float64 if double else np.float32)
+
+    @property
+    def width(self) -> int:
+        return max(self.units, self.graph.widest(self.graph.noisy_nodes))
+
+    @property
+    def longest_run(self) -> int:
+        return min(max(4 * block_entries() // self.width, 8), 64)
+
+    def held(self, run_length: int = 0) -> int:
+        graph, tabulated = self.graph, structure.tabulable(self.graph, run_length).items()
+        tables = sum(graph.size(value) * graph.sites[site].size for value, site in tabulated)
+        return self.num_logits + sum(map(graph.size, graph.frontier)) + tables
+
+    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+        tabulated = structure.tabulable(self.graph, run_length)
+
+        def table(frontier: list[Array], value: int, site: int) -> tuple[Array, Array]:
+            def result(multiplier: Array) -> Array:
+                multipliers = self.ones()
+                multipliers[site] = multiplier
+                return self.graph.run(self.known(frontier, multipliers), [value])[0]
+
+            ones = self.ones()[site].ravel()
+            return result(ones), jax.jacfwd(result)(ones).reshape(-1, len(ones)).T
+
+        def one(example: list[Array]) -> tuple[Loaded, Array]:
+            frontier = self.prepare(example)
+            tables = {value: table(frontier, value, site) for value, site in tabulated.items()}
+            return Loaded(frontier, tables), self.finish(frontier, self.ones())
+
+        return self.map_examples(one, x, entries=self.held(run_length))
+
+    def lay_out(self, site: Site, values: Array) -> Array:
+        return values.reshape(*values.shape[:2], *site.shape)
+
+    def change(self, loaded: Any, clean: Array, noises: Sequence[Array]) -> Array:
+        def one(loaded: Loaded, noises: list[Array]) -> Array:
+            known = self.known(loaded.frontier, [1 + noise for noise in noises])
+            for value, (start, response) in loaded.tables.items():
+                (site,) = self.graph.sources[value]
+                noise = noises[site].ravel()
+                step = matmul(noise, response.astype(noise.dtype)).astype(start.dtype)
+                known[value] = start + step.reshape(start.shape)
+            return self.arrange(*self.graph.run(known, [self.graph.output]))
+
+        noises = [jnp.broadcast_to(each, (len(clean), *each.shape[1:])) for each in noises]
+        return jax.vmap(jax.vmap(one, (None, 0), -1))(loaded, noises) - clean[..., None]
+
+    def mixes_examples(self, x: Any) -> Array:
+        if (batch := self.batch) is None:
+            return jnp.array(False)
+        runner = Runner(self.weights, batch)
+
+        def outputs(x: list[Array]) -> Array:
+            known = runner._weights() | dict(zip(batch.inputs, x, strict=True))
+            frontier = batch.run(known, batch.frontier)
+            return batch.run(runner.known(frontier, runner.ones()), [batch.output])[0]
+
+        rows = batch.types[batch.output].shape[0]
+        batches = np.stack([np.arange(rows), np.ones(rows, int)])
+        among_others, alone = jax.vmap(outputs)([leaf[batches] for leaf in x])[:, 1].astype("f")
+        return jnp.abs(among_others - alone).max() > 1e-3 * (1 + jnp.abs(alone).max())
+
+    def ones(self) -> list[Array]:
+        """The multipliers under which nothing is dropped."""
+        return [jnp.ones(site.shape, self.dtype) for site in self.sites]
+
+    def prepare(self, example: Sequence[Array]) -> list[Array]:
+        """All that masks do not change, which need be computed only once."""
+        known = zip(self.graph.inputs, (leaf[None] for leaf in example), strict=True)
+        return self.graph.run(self._weights() | dict(known), self.graph.frontier)
+
+    def _weights(self) -> dict[int, Array]:
+        return dict(zip(self.graph.weights, self.weights, strict=True))
+
+    def known(self, frontier: Sequence[Array], multipliers: Sequence[Array]) -> dict[int, Array]:
+        known = self._weights() | dict(zip(self.graph.frontier, frontier, strict=True))
+        for site, multiplier in zip(self.sites, multipliers, strict=True):
+            known[site.value] = multiplier.reshape(site.drawn_shape)
+        return known
+
+    def arrange(self, output: Array) -> Array:
+        """One example's logits, from the layout of the model's output."""
+        outputs, *positions = self.logit_shape
+        return jnp.moveaxis(output.reshape(*positions, outputs), -1, 0).astype(self.dtype)
+
+    def finish(
+        self,
+        frontier: Sequence[Array],
+        multipliers: Sequence[Array],
+        shifts: Mapping[int, Array] | None = None,
+    ) -> Array:
+        """One example's logits, given each site's ξ."""
+        (output,) = self.graph.run(self.known(frontier, multipliers), [self.graph.output], shifts)
+        return self.arrange(output)
+
+    def on_units(self, drop: Node, by_site: Sequence[Array]) -> Array:
+        """From values for each site's mask, those of the units that this node drops."""
+        index = structure.site_of(self.graph, drop)
+        site, values = self.sites[index], by_site[index]
+        if values.ndim:
+            known = {site.value: values.reshape(site.drawn_shape)}
+            (values,) = self.graph.run(known, drop.inputs[1:])
+        return jnp.broadcast_to(values, self.graph.types[drop.outputs[0]].shape)
+
+    def map_examples(self, function: Callable[..., Any], *arrays: Any, entries: int = 0) -> Any:
+        """`function` of each row, in blocks. It runs the network, and may need `entries`."""
+        size = block_entries() // max(entries, self.graph.widest(self.graph.nodes))
+        return map_rows(jax.vmap(function), *arrays, size=size)

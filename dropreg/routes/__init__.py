@@ -1,0 +1,1 @@
+"""The mathematics. Every route is a function of one `Case`."""

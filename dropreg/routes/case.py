@@ -1,0 +1,187 @@
+"""The record that every route takes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from dropreg.core.blocks import map_rows
+from dropreg.core.checks import poison
+from dropreg.core.devices import block_entries
+from dropreg.core.noise import Law
+from dropreg.core.numerics import matmul
+from dropreg.core.objective import Objective
+from dropreg.core.targets import weighted_total
+from dropreg.models.linear import Linear, as_linear, is_linear
+from dropreg.models.masked import MaskedModel
+from dropreg.models.runner import Runner
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A model on data, under noise, with an objective.
+
+    Formulas take a case that is *loaded*: a block of examples that has been through the model once.
+
+    Attributes:
+        noise: A law for each site.
+        x: The model's inputs. Once loaded, all that masks do not change: for a head, its units.
+        y, weights: As in `Targets`.
+        clean: Once loaded, the logits without dropout, (n, k, *positions).
+    """
+
+    model: MaskedModel
+    noise: tuple[Law, ...]
+    objective: Objective = dataclasses.field(metadata={"static": True})
+    x: Any
+    y: Any
+    weights: Any
+    clean: Any = None
+
+    def replace(self, **fields: Any) -> "Case":
+        return dataclasses.replace(self, **fields)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def rows(self) -> dict[str, Any]:
+        """The fields that have a row for each example."""
+        return {name: getattr(self, name) for name in ("x", "y", "weights", "clean")}
+
+    def take(self, examples: Any) -> "Case":
+        return self.replace(**jax.tree.map(lambda leaf: leaf[examples], self.rows))
+
+    def load(self, run_length: int = 0) -> "Case":
+        if self.clean is not None:
+            return self
+        x, clean = self.model.load(self.x, run_length)
+        chex.assert_shape(clean, (len(self), *self.model.logit_shape))
+        chex.assert_shape(self.weights, (len(self), *self.model.logit_shape[1:]))
+        chex.assert_type([clean, self.weights], self.model.dtype)
+        # Not every formula reads the logits, but none is right if they are not finite.
+        weights = poison(self.weights, jnp.isfinite(clean).all())
+        return self.replace(x=x, clean=clean, weights=weights)
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        *arrays: Any,
+        size: int | None = None,
+        run_length: int = 0,
+        mesh: Mesh | None = None,
+    ) -> Any:
+        """`function(loaded case, *rows of arrays)` on blocks of at most `size` examples."""
+
+        def block(rows: dict[str, Any], *arrays: Any) -> Any:
+            case = self.replace(**rows).load(run_length)
+            return poison(function(case, *arrays), jnp.isfinite(case.weights).all())
+
+        size = self.model.rows_at_once if size is None else size
+        return map_rows(block, self.rows, *arrays, size=size, mesh=mesh)
+
+    def each(self, function: Callable[..., Any], *arrays: Any, entries: int) -> Any:
+        """Stacks `function` of a loaded case's single examples, each of which needs `entries`."""
+
+        def one(rows: dict[str, Any], *arrays: Any) -> Any:
+            return function(self.replace(**rows).take(None), *arrays)
+
+        return map_rows(jax.vmap(one), self.rows, *arrays, size=block_entries() // entries)
+
+    def total(self, terms: Array) -> Array:
+        """Each example's weighted sum: from (n, terms, *positions, ...) to (n, ...)."""
+        return weighted_total(terms, self.weights)
+
+    def losses(self, z: Array) -> Array:
+        return self.total(self.objective.value(z, self.y))
+
+    def outputs(self, z: Array) -> Array:
+        return self.objective.phi.value(z)
+
+    def change(self, noises: list[Array]) -> Array:
+        """The logits' change, (n, k, *positions, samples), under laid-out ξ − 1."""
+        return self.model.change(self.x, self.clean, noises)
+
+    @property
+    def by_unit(self) -> Law:
+        """The law of all units in a row, (units,)."""
+        laws = (
+            law.over(site.shape) for site, law in zip(self.model.sites, self.noise, strict=True)
+        )
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *laws)
+
+    def as_linear(self) -> "Case":
+        """Before loading: a network whose logits are linear in one mask becomes a kernel."""
+        return self.replace(model=as_linear(self.model)) if is_linear(self.model) else self
+
+    def simplest(self) -> "Case":
+        """Likewise, unless that kernel would be repeated over positions."""
+        return self if self.model.logit_shape[1:] else self.as_linear()
+
+    # For a network.
+
+    @property
+    def runner(self) -> Runner:
+        assert isinstance(self.model, Runner)
+        return self.model
+
+    @property
+    def frontier(self) -> list[Array]:
+        """Of the first example."""
+        return [leaf[0] for leaf in self.x.frontier]
+
+    # For a head.
+
+    @property
+    def is_head(self) -> bool:
+        return isinstance(self.model, Linear)
+
+    @property
+    def kernel(self) -> Array:
+        assert isinstance(self.model, Linear)
+        return self.model.kernel
+
+    @property
+    def dense_y(self) -> Array:
+        return self.objective.dense(self.y, self.clean)
+
+    @property
+    def separable(self) -> bool:
+        return self.objective.separable or self.model.logit_shape[0] == 1
+
+    def unit_cumulant(self, order: int) -> Array:
+        """The second, third or fourth cumulant of each dropped unit, (n, d)."""
+        return self.x**order * self.by_unit.cumulant(order)[None]
+
+    def cumulant(self, order: int) -> Array:
+        """Likewise of each logit, (n, k)."""
+        return matmul(self.x**order, self.by_unit.cumulant(order)[:, None] * self.kernel**order)
+
+    def covariance(self) -> Array:
+        """Of the logits, (n, k, k)."""
+        return matmul(self.unit_cumulant(2)[:, None] * self.kernel.T[None], self.kernel[None])
+
+    def by_position(self, formula: Callable[["Case"], Any]) -> Any:
+        """A formula for a (d, k) kernel at each position, as (n, terms, *positions)."""
+        positions = self.clean.shape[2:]
+        if not positions:
+            return formula(self)
+
+        def one(arrays: tuple[Array, ...]) -> Any:
+            kernel, clean, y = arrays
+            ones = jnp.ones(len(self), clean.dtype)
+            return formula(
+                Case(Linear(kernel), (self.by_unit,), self.objective, self.x, y, ones, clean)
+            )
+
+        arrays = (each.reshape(*each.shape[:2], -1) for each in (self.kernel, self.clean, self.y))
+        results = jax.lax.map(one, tuple(jnp.moveaxis(each, -1, 0) for each in arrays))
+        return jax.tree.map(
+            lambda leaf: jnp.moveaxis(leaf, 0, -1).reshape(*leaf.shape[1:], *positions), results
+        )

@@ -1,0 +1,208 @@
+"""Control variates: functions of the noise that have mean zero and follow the loss closely."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.devices import block_entries
+from dropreg.core.estimate import CONTROL_STRENGTH
+from dropreg.core.numerics import cis_remainder, matmul
+from dropreg.core.targets import weigh
+from dropreg.routes.case import Case
+from dropreg.routes.transforms import Terms, map_sums, mgf, split_sum
+
+_HARMONICS = 10
+_FREQUENCY = 2 * math.pi / 10
+# A curvature from few masks is noisy, so it is shrunk.
+_BEND = 0.75
+
+
+class Waves(NamedTuple):
+    """For outputs that separate: t, t², and sines and cosines of t = gain·Δ, less their mean.
+
+    `gain` is (n, k), `coefficients` is (n, k, features), and `offset`, the mean, is (n,).
+    """
+
+    gain: Array
+    coefficients: Array
+    offset: Array
+
+    def __call__(self, _: list[Array], change: Array) -> Array:
+        t = change * self.gain[..., None]
+        weights = jnp.moveaxis(self.coefficients, -1, 0)[..., None]
+        cosine, sine = cis_remainder(_FREQUENCY * t)
+        cosine, sine = cosine + 1, sine + _FREQUENCY * t
+        total = t * (weights[0] + t * weights[1])
+        real, imag = cosine, sine
+        for harmonic in range(_HARMONICS):
+            total += weights[2 + harmonic] * real + weights[2 + _HARMONICS + harmonic] * imag
+            real, imag = real * cosine - imag * sine, real * sine + imag * cosine
+        return total.sum(1) - self.offset[:, None]
+
+
+class Quadratic(NamedTuple):
+    """For coupled outputs: slope·Δ + Δᵀ·curvature·Δ, less its mean.
+
+    `slope` is (n, k), `curvature` is (n, k, k) or None, and `offset`, the mean, is (n,).
+    """
+
+    slope: Array
+    curvature: Array | None
+    offset: Array
+
+    def __call__(self, _: list[Array], change: Array) -> Array:
+        slope = self.slope[..., None]
+        if self.curvature is not None:
+            slope += matmul(self.curvature, change)
+        return (slope * change).sum(1) - self.offset[:, None]
+
+
+class Ridge(NamedTuple):
+    """For a network: t + bend·(t² − E t²), where t = slopes·(ξ − 1)."""
+
+    slopes: list[Array]
+    bend: Array
+    variance: Array
+
+    def __call__(self, noises: list[Array], _: Array) -> Array:
+        t = _dot(self.slopes, noises)
+        return CONTROL_STRENGTH * (t + self.bend[:, None] * (t * t - self.variance[:, None]))
+
+
+# Each maps laid-out ξ − 1, and the change in the logits, to (n, samples).
+Control = Waves | Quadratic | Ridge
+
+
+def _dot(slopes: list[Array], noises: list[Array]) -> Array:
+    """From each site's (n, *shape) and (n, samples, *shape) to (n, samples)."""
+    parts = zip(slopes, noises, strict=True)
+    return jnp.stack([(a[:, None] * b).sum(range(2, b.ndim)) for a, b in parts]).sum(0)
+
+
+def loss_changes(case: Case, change: Array) -> Array:
+    """(n, samples)."""
+    clean = case.clean[..., None]
+    value = case.objective.value
+    return case.total(value(clean + change, case.y) - value(clean, case.y))
+
+
+def control_entries(case: Case) -> int:
+    """At most, for each example."""
+    outputs = case.model.num_logits
+    if not case.is_head:
+        return case.model.units
+    return outputs * (3 + 2 * _HARMONICS if case.separable else 1 + min(outputs, 32))
+
+
+@cache
+def _wave_fit() -> tuple[np.ndarray, np.ndarray]:
+    """Nodes in t, and the matrix from a function's values there to its least-squares weights."""
+    t = np.linspace(-6.5, 6.5, 96)
+    angles = _FREQUENCY * t[:, None] * np.arange(1, _HARMONICS + 1)
+    features = np.column_stack([np.ones_like(t), t, t * t, np.cos(angles), np.sin(angles)])
+    # Heavier-tailed than the normal, since sums of few Bernoulli terms are.
+    weights = np.exp(-t * t / 2) + 0.02 * np.exp(-np.abs(t))
+    weighted = features.T * weights / weights.sum()
+    ridge = np.diag([0] * 3 + [1e-6] * (2 * _HARMONICS))
+    return t, np.linalg.solve(weighted @ features + ridge, weighted)[1:].T
+
+
+def _wave_moments(case: Case, variance: Array) -> tuple[Array, Array]:
+    """The scale of t, (n, k), and its characteristic function at each harmonic."""
+    frequencies = _FREQUENCY * jnp.arange(1, _HARMONICS + 1, dtype=variance.dtype)
+    deviation = jnp.where(variance > 0, jnp.sqrt(variance), 1)
+    if case.by_unit.normal:
+        real = jnp.broadcast_to(jnp.exp(-(frequencies**2) / 2), (*variance.shape, _HARMONICS))
+        return deviation, jnp.concatenate([real, 0 * real], -1)
+
+    def block(terms: Terms, deviation: Array) -> Array:
+        # One rare, large jump must still land inside the range that was fitted.
+        jumps = jnp.where(terms.drop > 0, jnp.abs(terms.jump), 0)
+        scale = jnp.maximum(deviation, jumps.max(0) / 3.5)
+        t = frequencies[:, None] / scale[None]
+        log_part, product_part = mgf(split_sum(terms, t[-1]), t)
+        characteristic = jnp.exp(log_part) * (1 + product_part)
+        return jnp.concatenate([scale[None], characteristic.real, characteristic.imag])
+
+    moments = map_sums(block, case, deviation)
+    return moments[..., 0], moments[..., 1:]
+
+
+def fit_waves(case: Case) -> Waves:
+    """Fits each output's loss by quadrature, and takes the features' means exactly."""
+    variance = case.cumulant(2)
+    scale, wave_means = _wave_moments(case, variance)
+    nodes, projection = (jnp.asarray(part, scale.dtype) for part in _wave_fit())
+
+    def block(case: Case, scale: Array) -> Array:
+        value, clean = case.objective.value, case.clean[..., None]
+        change = value(clean + scale[..., None] * nodes[None, None], case.y) - value(clean, case.y)
+        return matmul(weigh(change, case.weights), projection[None])
+
+    rows = block_entries() // (len(nodes) * scale.shape[1])
+    coefficients = CONTROL_STRENGTH * case.map(block, scale, size=rows)
+    offset = coefficients[..., 1] * variance / scale**2
+    offset += (coefficients[..., 2:] * wave_means).sum(-1)
+    return Waves(1 / scale, coefficients, offset.sum(1))
+
+
+def _regress(features: Array, values: Array, prior: Array) -> Array:
+    """Least squares over the last axis, with `prior` added to the features' Gram matrix."""
+    features = features - features.mean(-1, keepdims=True)
+    gram = matmul(features, features.mT) + prior
+    diagonal = jnp.eye(gram.shape[-1], dtype=gram.dtype)[None] * (1e-3 * gram + 1e-30)
+    return jnp.linalg.solve(gram + diagonal, matmul(features, values.mT))
+
+
+def fit_quadratic(case: Case, noise: Array) -> Quadratic:
+    """Fits a control to the noise of pilot masks.
+
+    Regressing the loss's gradient on Δ gives its mean gradient and Hessian, which are the best
+    coefficients for normal noise. Their two sizes are then refitted to the loss itself. With too
+    few masks for the number of outputs, the Hessian is left out.
+    """
+    loss, pull_back = jax.vjp(case.losses, case.clean[..., None] + noise)
+    (gradient,) = pull_back(jnp.ones_like(loss))
+    slope = gradient.mean(-1)
+    _, outputs, samples = noise.shape
+    if 4 * outputs > samples:
+        return Quadratic(CONTROL_STRENGTH * slope, None, jnp.zeros_like(slope[:, 0]))
+
+    # The true covariance covers directions that the pilot never moved in.
+    covariance = case.covariance()
+    curvature = _regress(noise, gradient, 4 * covariance) / 2
+    slope -= 2 * (curvature * noise.mean(-1, keepdims=True)).sum(1)
+    parts = jnp.stack(
+        [(part * noise).sum(1) for part in (slope[..., None], matmul(curvature, noise))], 1
+    )
+    misfit = loss - loss.mean(-1, keepdims=True) - parts.sum(1)
+    sizes = CONTROL_STRENGTH * (
+        1 + _regress(parts, misfit[:, None], jnp.zeros((), loss.dtype)).clip(-1, 1)
+    )
+    curvature *= sizes[:, 1:]
+    return Quadratic(sizes[:, 0] * slope, curvature, (curvature * covariance).sum((1, 2)))
+
+
+def fit_ridge(case: Case, noises: list[Array]) -> tuple[Ridge, Array]:
+    """From the loss's mean gradient, and its mean curvature along that. Also gives Δ."""
+
+    def losses(noises: list[Array]) -> tuple[Array, Array]:
+        change = case.change(noises)
+        return case.losses(case.clean[..., None] + change).sum(), change
+
+    gradients, change = jax.grad(losses, has_aux=True)(noises)
+    slopes = [gradient.mean(1) for gradient in gradients]
+    directions = [
+        jnp.broadcast_to(law.variance, slope.shape) * slope
+        for law, slope in zip(case.noise, slopes, strict=True)
+    ]
+    variance = _dot(directions, [slope[:, None] for slope in slopes])[:, 0]
+    t, steepness = _dot(slopes, noises), _dot(directions, gradients) / variance[:, None]
+    t -= t.mean(1, keepdims=True)
+    bend = _BEND * (steepness * t).mean(1) / (t * t).mean(1) / 2
+    return Ridge(slopes, bend, variance), change

@@ -1,1 +1,0 @@
-"""Finding the dropout in a model, by tracing it."""
