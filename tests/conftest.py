@@ -1,8 +1,19 @@
+import os
+
 import jax
 import pytest
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 3)
+
+# Compiling takes most of the time of small tests, and takes half as long without optimisation.
+if not os.environ.get("DROPREG_OPTIMISE"):
+    jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # later versions have only the slower compiler
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["DROPREG_XLA_FLAGS"], os.environ["XLA_FLAGS"] = flags[0], " ".join(flags)
+    collect_ignore = ["penalty/test_sizes.py"]  # test_compiler.py runs them with it
 
 
 @pytest.fixture

@@ -157,10 +157,9 @@ def _inference_gap(
         clean = block.clean[..., None]
         return pool(block, block.outputs(clean + change) - block.outputs(clean))
 
-    def rounding(block: Case) -> Array:
-        return pool(
-            block, float(jnp.finfo(block.clean.dtype).eps) * jnp.abs(block.outputs(block.clean))
-        )
+    def baseline(block: Case) -> tuple[Array, Array]:
+        sizes = pool(block, jnp.abs(block.outputs(block.clean)))
+        return 0 * sizes, float(jnp.finfo(sizes.dtype).eps) * sizes
 
     linear = case.as_linear()
     taylor = over(linear, gap_terms)
@@ -174,7 +173,7 @@ def _inference_gap(
         assert key is not None
         shape, pooled = taylor.shape[not weighted_axes :], weighted_axes > 0
         gap, stderr, *_ = sample(
-            case, key, changes, rounding, shape=shape, num_samples=num_samples, pooled=pooled
+            case, key, changes, baseline, shape=shape, num_samples=num_samples, pooled=pooled
         )
     fields = gap, taylor, lower, upper, jax.lax.stop_gradient(stderr)
     return InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))

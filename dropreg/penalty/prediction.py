@@ -83,18 +83,14 @@ def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
         clean = block.clean[..., None]
         return _outputs(block, clean + change) - _outputs(block, clean)
 
-    clean, outputs = case.map(lambda block: _outputs(block, block.clean)), case.model.logit_shape[0]
-    shape = clean.shape[1:]
-    found = sample(
-        case,
-        key,
-        changes,
-        lambda block: jnp.zeros((len(block), *shape), clean.dtype),
-        shape=shape,
-        num_samples=num_samples,
-        pooled=False,
-    )
-    mean, mean_entropy = jnp.split(clean + found.mean, [outputs], 1)
+    def baseline(block: Case) -> tuple[Array, Array]:
+        clean = _outputs(block, block.clean)
+        return clean, jnp.zeros_like(clean)
+
+    outputs, *positions = case.model.logit_shape
+    shape = outputs + case.objective.classifies, *positions
+    found = sample(case, key, changes, baseline, shape=shape, num_samples=num_samples, pooled=False)
+    mean, mean_entropy = jnp.split(found.mean, [outputs], 1)
     variance = found.stderr[:, :outputs] ** 2 * found.num_samples.astype(mean.dtype)
     entropy = information = None
     if case.objective.classifies:

@@ -113,7 +113,7 @@ def loss_term(case: Case, order: int) -> Array:
     if case.objective.loss == "cross_entropy" and not few:
         return _by_moments(case, order)
     if order > 2 or not few:
-        return _unit_by_unit(_loss_remainder, case, order)
+        return _unit_by_unit(_loss_remainder, case, order).sum(1, keepdims=True)
     if case.objective.loss == "cross_entropy":
         return _by_pairs(case)
 

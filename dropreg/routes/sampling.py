@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import chex
@@ -169,6 +168,7 @@ class _Group(NamedTuple):
     control: Control | None
     counts: Array
     owners: Array
+    offset: Array
     rounding: Array
 
 
@@ -176,7 +176,7 @@ def sample(
     case: Case,
     key: Array,
     statistic: Statistic,
-    rounding: Callable[[Case], Array],
+    baseline: Callable[[Case], tuple[Array, Array]],
     tolerance: Tolerance | None = None,
     *,
     shape: tuple[int, ...],
@@ -187,8 +187,9 @@ def sample(
 ) -> Estimate:
     """The mean of a statistic of this `shape` over masks, for each example or `pooled` over them.
 
-    `rounding` gives the size of each example's rounding error. If `piloted`, the statistic is the
-    change in the loss, and a pilot run fits its control and shares out the runs.
+    The statistic is measured from each example's `baseline`, which also gives the size of its
+    rounding error. If `piloted`, the statistic is the change in the loss, and a pilot run fits its
+    control and shares out the runs.
     """
     case, (pilot_key, key) = _for_sampling(case), jax.random.split(as_threefry(key))
     model = case.model
@@ -208,15 +209,15 @@ def sample(
     size = _BLOCKS_IN_A_GROUP * block_entries() // held
 
     def start(case: Case, key: Array) -> _Group:
-        errors, rows = rounding(jax.lax.stop_gradient(case)), len(case)
+        (offset, errors), rows = baseline(case), len(case)
         if not piloted:
             owners = jnp.arange(rows * runs_each) // runs_each
-            return _Group(case, None, jnp.full(rows, runs_each), owners, errors)
+            return _Group(case, None, jnp.full(rows, runs_each), owners, offset, errors)
         pilot = _Runs(max(length, model.shortest_run), mesh)
         control, deviation = _pilot(pilot, case, key)
         if isinstance(control, Waves):
             errors += _eps(case) * jnp.abs(control.coefficients).sum((1, 2))
-        return _Group(case, control, *allocate_runs(deviation, runs_each), errors)
+        return _Group(case, control, *allocate_runs(deviation, runs_each), offset, errors)
 
     def one_block(case: Case, noises: list[Array], control: Control | None) -> tuple[Array, Array]:
         change = case.change(noises)
@@ -234,7 +235,9 @@ def sample(
         )
         noisy = _noisy(group.case).reshape(-1, *(1,) * zero.ndim)
         share = noisy / group.counts.astype(noisy.dtype).reshape(noisy.shape)
-        return Round(share * means, share**2 * variances, (noisy * group.rounding) ** 2)
+        return Round(
+            group.offset + share * means, share**2 * variances, (noisy * group.rounding) ** 2
+        )
 
     # If one group holds all examples, its pilot serves every round.
     whole = start(case.load(length), pilot_key) if len(case) <= size else None
@@ -265,6 +268,7 @@ def _eps(case: Case) -> float:
 
 def _loss_rounding(case: Case, examples: int) -> Array:
     """The size of each example's error from rounding the loss and the logits, among so many."""
+    case = jax.lax.stop_gradient(case)
     typical = case.clean + jnp.sqrt(case.cumulant(2)) if case.is_head else case.clean
     slopes = jax.grad(lambda z: case.losses(z).sum())(typical * (1 + _eps(case)))
     errors = jnp.abs(case.losses(case.clean)) + jnp.abs(slopes * typical).reshape(
@@ -291,7 +295,7 @@ def sample_penalty(
         case,
         key,
         loss_changes,
-        partial(_loss_rounding, examples=len(case)),
+        lambda own: (jnp.zeros(len(own), own.clean.dtype), _loss_rounding(own, len(case))),
         tolerance,
         shape=(),
         num_samples=num_samples,
@@ -310,7 +314,7 @@ def _over_batch(
     def block(own: Case, rows: Array) -> tuple[Array, Array]:
         noisy = _noisy(own)
         changes = noisy[:, None] * loss_changes(own, own.change(noises(rows)))
-        return changes, noisy * _loss_rounding(jax.lax.stop_gradient(own), len(case))
+        return changes, noisy * _loss_rounding(own, len(case))
 
     size = block_entries() // (length * case.model.width)
     changes, errors = case.map(block, jnp.arange(len(case)), size=size, mesh=mesh)

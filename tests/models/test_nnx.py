@@ -1,11 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import dropreg
-
-# Some releases of NNX cannot be imported with the newest JAX.
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 3, 4)).astype("f")

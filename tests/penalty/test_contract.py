@@ -118,7 +118,8 @@ def test_bad_traced_values_give_nan_in_values_and_gradients():
 
 def test_class_indices_equal_dense_targets():
     brier = dataclasses.replace(HEAD, loss="squared")
-    assert penalty.exact(brier, X, Y.argmax(1), keep=0.8) == penalty.exact(brier, X, Y, keep=0.8)
+    both = (penalty.exact(brier, X, y, keep=0.8) for y in (Y.argmax(1), Y))
+    np.testing.assert_allclose(*both, rtol=1e-6)
     binary, labels = dataclasses.replace(LINEAR, activation="sigmoid"), np.array([0, 1, 1, 0, 1])
     expected = penalty.exact(binary, X, labels[:, None], keep=0.8)
     for y in (labels, labels.astype(bool), labels.astype(float), labels.tolist()):

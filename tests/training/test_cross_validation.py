@@ -4,6 +4,7 @@ import pytest
 
 import dropreg
 from dropreg import Regularizer, Setting
+from dropreg.training.cross_validation import assign_folds
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -67,3 +68,9 @@ def test_a_diverged_fold_scores_nan():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         dropreg.cross_validate(KEY, [Setting(MODEL)], X, Y, **change)
+
+
+def test_folds_of_groups_are_stratified():
+    groups = np.arange(200) // 2
+    classes = (np.random.default_rng(0).permutation(100) < 20)[groups]
+    assert np.bincount(assign_folds(0, 200, 5, classes, groups), classes).tolist() == [8] * 5
