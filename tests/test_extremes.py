@@ -99,6 +99,17 @@ def test_integers_past_32_bits_do_not_wrap(dtype):
         penalty.exact(hashed, x, y)
 
 
+@pytest.mark.parametrize(("dtype", "start"), [(np.int64, 1.7e12), (np.int32, 2e9), (float, 1.7e12)])
+def test_times_keep_their_spread(dtype, start, tmp_path):
+    x, y = (start + np.arange(40)[:, None]).astype(dtype), np.arange(40) >= 20
+    fitted = dropreg.fit(KEY, dropreg.LogisticRegression(), x, y, standardize=True, learning_rate=1)
+    fitted.save(tmp_path / "model")
+    assert (dropreg.load(tmp_path / "model").predict(x) == y).all()
+    scaled = (np.arange(40)[:, None] - 19.5) / np.arange(40).std()
+    expected = oracles.penalty(fitted.last_layer(x)[0], scaled, y[:, None], 0.8)
+    assert penalty.exact(fitted, x, y, keep=0.8) == pytest.approx(expected, rel=1e-4)
+
+
 def test_training_on_integers_past_32_bits():
     x = np.arange(40)[:, None] * 2**32
     options = {"standardize": True, "learning_rate": 0.3, "validation": (x, x[:, 0] // 2)}

@@ -40,7 +40,7 @@ def would_wrap(array: Any) -> bool:
 def as_real_array(argument: str, value: Any) -> Any:
     """Like `as_array`, for numbers that are quantities: those that would wrap become floats."""
     array = as_array(argument, value)
-    return array.astype(np.float32) if would_wrap(array) else array
+    return array.astype(np.float64) if would_wrap(array) else array
 
 
 def as_array(argument: str, value: Any) -> Any:

@@ -12,6 +12,8 @@ from dropreg.core.numerics import safe_sqrt
 # A control cancels only this share of what it could. What is left keeps the sampling error, which
 # we can measure, above rounding and rare outliers, which we cannot.
 CONTROL_STRENGTH = 1 - 2**-7
+# An error bar is not trusted if one sample makes up more of it than this.
+_LARGEST_PEAK = 0.8
 
 # (rtol, atol), which ask for stderr ≤ atol + rtol·|mean|.
 Tolerance = tuple[Array, Array]
@@ -24,7 +26,8 @@ class Estimate(NamedTuple):
         mean: The estimate.
         stderr: Its standard error.
         num_samples: The mean number of masks behind it, per example.
-        converged: False if a tolerance was asked for and not reached.
+        converged: False if its own samples cannot vouch for `stderr`, or if a tolerance was asked
+            for and not reached.
     """
 
     mean: Array
@@ -38,12 +41,54 @@ class Estimate(NamedTuple):
         return Estimate(value, zero, zero.astype(jnp.int32), jnp.ones_like(value, bool))
 
 
-class Round(NamedTuple):
-    """One unbiased estimate, its variance, and the squared rounding error that all rounds share."""
+def _norm(values: Array) -> Array:
+    """Over the first axis, without squares that underflow."""
+    size = jax.lax.stop_gradient(values.max(0)) + 1e-36
+    return size * safe_sqrt(((values / size[None]) ** 2).sum(0))
+
+
+class Tally(NamedTuple):
+    """An unbiased estimate, and what is known of its error.
+
+    Attributes:
+        error: The standard error that its samples show.
+        peak: The part of that which comes from the one largest sample.
+        rounding: The rounding error, which all rounds share and cannot reveal.
+    """
 
     mean: Array
-    variance: Array
+    error: Array
+    peak: Array
     rounding: Array
+
+    @staticmethod
+    def of(mean: Array, unit: Array, squares: Array, largest: Array, rounding: Array) -> "Tally":
+        """From the sum and the largest of the samples' squared deviations, in some unit."""
+        return Tally(mean, unit * safe_sqrt(squares), unit * safe_sqrt(largest), rounding)
+
+    def pooled(self) -> "Tally":
+        """The mean over a first axis of independent estimates."""
+        parts = self.mean.sum(0), _norm(self.error), self.peak.max(0), _norm(self.rounding)
+        return Tally(*(part / len(self.mean) for part in parts))
+
+    def add_round(self, new: "Tally", share: Array) -> "Tally":
+        old = 1 - share
+        return Tally(
+            self.mean + share * (new.mean - self.mean),
+            _norm(jnp.stack([old * self.error, share * new.error])),
+            jnp.maximum(old * self.peak, share * new.peak),
+            old * self.rounding + share * new.rounding,
+        )
+
+    @property
+    def stderr(self) -> Array:
+        """The largest sample counts twice, since one like it may well have been missed."""
+        return _norm(jnp.stack([self.error, self.peak, self.rounding]))
+
+    @property
+    def vouched(self) -> Array:
+        """Whether enough samples carry the error for it to be trusted."""
+        return self.peak <= _LARGEST_PEAK * _norm(jnp.stack([self.error, self.rounding]))
 
 
 def mean_and_variance(values: Array) -> tuple[Array, Array]:
@@ -51,8 +96,8 @@ def mean_and_variance(values: Array) -> tuple[Array, Array]:
     return values.mean(-1), values.var(-1, ddof=1) / values.shape[-1]
 
 
-def allocate_runs(deviation: Array, runs_each: int) -> tuple[Array, Array]:
-    """How many runs each example gets, and each run's example.
+def allocate_runs(deviation: Array, runs_each: int) -> Array:
+    """How many runs each example gets.
 
     A quarter are spread evenly, and the rest in proportion to the examples' deviations.
     """
@@ -60,52 +105,51 @@ def allocate_runs(deviation: Array, runs_each: int) -> tuple[Array, Array]:
     spare = (runs_each - even) * len(deviation)
     # A pilot can miss an example's rare large losses, so no example counts as wholly quiet.
     weight = jnp.where(jnp.isfinite(deviation), deviation, 0)
-    weight = jnp.cumsum(weight + 0.1 * weight.mean() + 1e-30)
+    weight = jnp.cumsum(weight + 0.1 * weight.mean() + 1e-36)
     ends = jax.lax.cummax(jnp.round(weight / weight[-1] * spare).astype(int))
-    counts = even + jnp.diff(jnp.minimum(ends, spare).at[-1].set(spare), prepend=0)
-    total = runs_each * len(counts)
-    return counts, jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=total)
+    return even + jnp.diff(jnp.minimum(ends, spare).at[-1].set(spare), prepend=0)
 
 
 def average_rounds(
     key: Array,
-    draw: Callable[[Array], Round],
+    draw: Callable[[Array], Tally],
     zero: Array,
     rounds: int,
     samples: int,
     tolerance: Tolerance | None = None,
+    fewest: Array | int = 0,
 ) -> Estimate:
     """Averages independent rounds of so many samples, or stops once it meets the tolerance.
 
-    `zero` has the shape and type of a round's mean.
+    `zero` has the shape and type of a round's mean. Under `fewest` samples vouch for nothing.
     """
 
-    def add_round(state: tuple[Array, Round]) -> tuple[Array, Round]:
-        count, average = state
-        share = 1 / (count + 1).astype(zero.dtype)
+    def add_round(state: tuple[Array, Tally]) -> tuple[Array, Tally]:
+        count, tally = state
         new = draw(jax.random.fold_in(key, count))
-        return count + 1, jax.tree.map(lambda old, new: old + share * (new - old), average, new)
+        return count + 1, tally.add_round(new, 1 / (count + 1).astype(zero.dtype))
 
-    def summarise(count: Array, average: Round) -> Estimate:
-        variance = average.variance / count.astype(zero.dtype) + average.rounding
-        stderr, converged = safe_sqrt(variance), jnp.array(True)
+    def summarise(count: Array, tally: Tally) -> Estimate:
+        stderr, converged = (
+            tally.stderr,
+            tally.vouched & (count.astype(zero.dtype) * samples >= fewest),
+        )
         if tolerance is not None:
             # A traced tolerance cannot be refused, so a bad one spoils the error bar.
             rtol, atol = (
                 jnp.where(part >= 0, part.astype(zero.dtype), jnp.nan) for part in tolerance
             )
             stderr += 0 * (rtol + atol)
-            converged = (stderr <= atol + rtol * jnp.abs(average.mean)).all()
-        return Estimate(average.mean, stderr, count * samples, converged)
+            converged &= stderr <= atol + rtol * jnp.abs(tally.mean)
+        return Estimate(tally.mean, stderr, count * samples, converged)
 
-    def unfinished(state: tuple[Array, Round]) -> Array:
+    def unfinished(state: tuple[Array, Tally]) -> Array:
         count, estimate = state[0], summarise(*state)
-        hopeless = ~jnp.isfinite(estimate.mean).all()
-        return (count == 0) | ((count < rounds) & ~estimate.converged & ~hopeless)
+        return (count == 0) | ((count < rounds) & ~estimate.converged & jnp.isfinite(estimate.mean))
 
-    start = jnp.zeros((), jnp.int32), Round(zero, zero, zero)
     if rounds == 1:
-        return summarise(*add_round(start))
+        return summarise(jnp.ones((), jnp.int32), draw(key))
+    start = jnp.zeros((), jnp.int32), Tally(zero, zero, zero, zero)
     if tolerance is None:
         return summarise(*jax.lax.fori_loop(0, rounds, lambda _, state: add_round(state), start))
     return summarise(*jax.lax.while_loop(unfinished, add_round, start))

@@ -37,7 +37,7 @@ class Loss(NamedTuple):
     separable: bool
 
 
-def prediction_error(activation: ActivationLike, z: Array, y: Array | int) -> Array:
+def prediction_error(activation: ActivationLike, z: Array, y: Array) -> Array:
     """φ(z) − y, without cancellation where a saturated output meets its target."""
     error = get_activation(activation).value(z) - y
     if activation == "sigmoid":
@@ -46,10 +46,7 @@ def prediction_error(activation: ActivationLike, z: Array, y: Array | int) -> Ar
         sign = lower_tail(z)
         return jnp.where(jnp.abs(z) > 1, 2 * sign * sigmoid(2 * sign * z) - (sign + y), error)
     if activation == "softmax":
-        log_p = jax.nn.log_softmax(z, axis=1)
-        likely = log_p > -0.5
-        rest = jnp.where(likely, 0, jnp.exp(log_p)).sum(1, keepdims=True)
-        return jnp.where(likely, (1 - y) - rest, error)
+        return _softmax_error(z, y)
     return error
 
 
@@ -57,8 +54,7 @@ def _squared(activation: ActivationLike) -> Loss:
     phi = get_activation(activation)
 
     def value(z: Array, y: Array) -> Array:
-        # Softmax's careful form is too slow to sample; `monte_carlo` allows for its rounding.
-        return (prediction_error(activation, z, y) if phi.elementwise else phi.value(z) - y) ** 2
+        return prediction_error(activation, z, y) ** 2
 
     def remainder(mean: Array, noise: Array, y: Array) -> Array:
         bend = phi.remainder(mean, noise)
@@ -88,9 +84,38 @@ def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:
     return jnp.where(near, close, jax.nn.softplus(mean + noise) - jax.nn.softplus(mean) - p * noise)
 
 
+def _softmax_parts(z: Array) -> tuple[Array, Array]:
+    """z less its maximum, and Σ exp of that less 1, which keeps its digits for a confident row."""
+    shifted = z - z.max(1, keepdims=True)
+    # Sums of small numbers and of whole ones are each exact enough, but not their mixture.
+    ties = (shifted == 0).astype(z.dtype).sum(1, keepdims=True) - 1
+    return shifted, jnp.where(shifted == 0, 0, jnp.exp(shifted)).sum(1, keepdims=True) + ties
+
+
+@jax.custom_jvp
+def _softmax_error(z: Array, y: Array) -> Array:
+    shifted, rest = _softmax_parts(z)
+    return jnp.where(shifted == 0, (1 - y) - y * rest, jnp.exp(shifted) - y * (1 + rest)) / (
+        1 + rest
+    )
+
+
+_softmax_error.defjvps(
+    lambda tangent, _, z, y: linear_part(ACTIVATIONS["softmax"].value, z, tangent),
+    lambda tangent, error, z, y: -jnp.broadcast_to(tangent, error.shape),
+)
+
+
+@jax.custom_jvp
 def _cross_entropy(z: Array, y: Array) -> Array:
-    shifted = z - jax.lax.stop_gradient(z.max(1, keepdims=True))
-    return jnp.log(jnp.exp(shifted).sum(1, keepdims=True)) - (y * shifted).sum(1, keepdims=True)
+    shifted, rest = _softmax_parts(z)
+    return jnp.log1p(rest) - (y * shifted).sum(1, keepdims=True)
+
+
+_cross_entropy.defjvps(
+    lambda tangent, _, z, y: (tangent * _softmax_error(z, y)).sum(1, keepdims=True),
+    lambda tangent, _, z, y: -(tangent * jax.nn.log_softmax(z, axis=1)).sum(1, keepdims=True),
+)
 
 
 _LIKELIHOODS: dict[str, dict[ActivationLike, Loss]] = {

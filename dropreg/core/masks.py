@@ -33,17 +33,20 @@ def mix_words(bank: Array, shift: Array) -> Array:
     return (bank ^ shift) * _ODD_MULTIPLIERS[0]
 
 
-def grid_words(key: Array, rows: int, units: int) -> Array:
-    """(rows, units) words from rows + units random ones.
-
-    Here one word serves a whole row, so two rows with similar words would get similar masks. The
-    finaliser of MurmurHash3, a bijection in which every bit depends on every other, parts them.
-    """
-    words = random_words(key, (rows + units,))
-    words = words[None, rows:] ^ words[:rows, None]
+def hash_words(words: Array) -> Array:
+    """The finaliser of MurmurHash3: a bijection in which every bit depends on every other."""
     words = (words ^ (words >> 16)) * _ODD_MULTIPLIERS[1]
     words = (words ^ (words >> 13)) * _ODD_MULTIPLIERS[2]
     return words ^ (words >> 16)
+
+
+def grid_words(key: Array, rows: int, units: int) -> Array:
+    """(rows, units) words from rows + units random ones.
+
+    One word serves a whole row, so without a hash two rows could get nearly the same mask.
+    """
+    words = random_words(key, (rows + units,))
+    return hash_words(words[None, rows:] ^ words[:rows, None])
 
 
 def keep_threshold(keep: Array, drop: Array) -> Array:

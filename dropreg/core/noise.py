@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dropreg.core.masks import keep_threshold
+from dropreg.core.numerics import bernoulli_cgf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,20 @@ class Law:
         """The second, third or fourth."""
         raise NotImplementedError
 
-    def draw(self, words: Array) -> Array:
-        """ξ − 1, from uniform 32-bit words."""
+    def draw(self, words: Array, tilted: Array | None = None) -> Array:
+        """ξ − 1, from uniform 32-bit words: under this law, or under a result of `tilted`."""
+        raise NotImplementedError
+
+    def tilted(self, theta: Array) -> Array:
+        """What `draw` needs of this law once it is weighted by exp(θ·(ξ − 1))."""
+        raise NotImplementedError
+
+    def tilted_mean(self, theta: Array) -> Array:
+        """Of ξ − 1 under that law."""
+        raise NotImplementedError
+
+    def cgf(self, theta: Array) -> Array:
+        """log E exp(θ·(ξ − 1))."""
         raise NotImplementedError
 
 
@@ -61,8 +74,25 @@ class Bernoulli(Law):
         shape = {2: jnp.ones_like(keep), 3: drop - keep, 4: 1 - 6 * keep * drop}[order]
         return drop * shape / keep ** (order - 1)
 
-    def draw(self, words: Array) -> Array:
-        return self.centred(words <= keep_threshold(self.keep, self.drop))
+    def draw(self, words: Array, tilted: Array | None = None) -> Array:
+        return self.centred(
+            words <= (keep_threshold(self.keep, self.drop) if tilted is None else tilted)
+        )
+
+    def _tilted_odds(self, theta: Array) -> Array:
+        """Of dropping."""
+        return self.variance * jnp.exp(jnp.minimum(-theta / self.keep, 60))
+
+    def tilted(self, theta: Array) -> Array:
+        odds = self._tilted_odds(theta)
+        return keep_threshold(1 / (1 + odds), odds / (1 + odds))
+
+    def tilted_mean(self, theta: Array) -> Array:
+        odds = self._tilted_odds(theta)
+        return (self.variance - odds) / (1 + odds)
+
+    def cgf(self, theta: Array) -> Array:
+        return bernoulli_cgf(self.keep, self.drop, theta / self.keep)
 
     def centred(self, kept: Array) -> Array:
         """ξ − 1 under a mask."""
@@ -98,8 +128,17 @@ class Gaussian(Law):
     def cumulant(self, order: int) -> Array:
         return self.variance if order == 2 else jnp.zeros_like(self.keep)
 
-    def draw(self, words: Array) -> Array:
-        return jnp.sqrt(self.variance) * standard_normal(words).astype(self.keep.dtype)
+    def draw(self, words: Array, tilted: Array | None = None) -> Array:
+        noise = jnp.sqrt(self.variance) * standard_normal(words).astype(self.keep.dtype)
+        return noise if tilted is None else noise + tilted
+
+    def tilted(self, theta: Array) -> Array:
+        return self.variance * theta
+
+    tilted_mean = tilted
+
+    def cgf(self, theta: Array) -> Array:
+        return self.variance * theta**2 / 2
 
 
 LAWS: dict[str, type[Law]] = {"bernoulli": Bernoulli, "gaussian": Gaussian}

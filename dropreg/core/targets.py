@@ -115,7 +115,13 @@ def check_targets(
 ) -> Targets:
     """For outputs of this `shape`, (n, *positions, k). Only traced arguments are given to JAX."""
     y, outputs = as_real_array(argument, y), shape[-1]
-    whole, flat = not jnp.issubdtype(y.dtype, jnp.floating), y.shape == shape[:-1]
+    whole = not jnp.issubdtype(y.dtype, jnp.floating)
+    y = y[..., 0] if whole and outputs == 1 and y.shape == shape else y
+    flat = y.shape == shape[:-1]
+    if flat and whole and outputs == 1 and callable(objective.loss) and not objective.loss_takes:
+        column = jax.ShapeDtypeStruct((1,), dtype)
+        takes = None if _runs_on(objective, 1, dtype, column) else "indices"
+        objective = dataclasses.replace(objective, loss_takes=takes)
     labelled = objective.classifies or objective.loss_takes is not None
     takes_flat = labelled or outputs == 1 or (whole and objective.activation != "exp")
     if y.shape != shape and not (flat and takes_flat):
@@ -131,15 +137,19 @@ def check_targets(
 
     classes = flat and (labelled or outputs > 1)
     ignored = (y == IGNORED) if classes and may_ignore else np.zeros(shape[:-1], bool)
-    if flat and whole and not classes and callable(objective.loss) and concrete and IGNORED in y:
-        raise ValueError(
-            f"{argument} holds {IGNORED}; pass loss_takes='indices' to leave those out, or floats"
-        )
     if classes:
         y = (np if concrete else jnp).where(ignored, 0, y)
     # One probability may stand for a single output's class.
     soft = outputs == 1 and objective.loss == "cross_entropy" and may_ignore
     valid, rule = _rule(objective, y, outputs, classes and not soft)
+    if flat and whole and not classes and callable(objective.loss):
+        valid, rule = (
+            (y != IGNORED).all(),
+            (
+                f"holds {IGNORED}; pass loss_takes='indices' if that leaves an example out, or floats "
+                "if it is a value"
+            ),
+        )
     if concrete and not valid:
         raise ValueError(f"{argument} {rule}")
 

@@ -132,7 +132,7 @@ class _Flattener:
         if masks and (kind not in _RESHAPES or len(inputs) > 1):
             _refuse(
                 self.sites[masks[0].site].name,
-                f"its mask goes into {kind}; a mask must multiply the units that it keeps",
+                f"its mask goes into {kind}; a mask must multiply the floats that it keeps",
             )
         numbers = tuple(each.value if isinstance(each, _Mask) else each for each in inputs)
         outputs = tuple(map(self.new, types))

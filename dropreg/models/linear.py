@@ -62,6 +62,9 @@ class Linear(MaskedModel):
             return matmul(kernel, loaded[:, :, None] * noise)
         return matmul(loaded[:, None, :] * kernel, noise)
 
+    def project(self, directions: Array, noises: Sequence[Array]) -> Array:
+        return matmul(directions, *noises)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

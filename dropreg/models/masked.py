@@ -67,6 +67,15 @@ class MaskedModel:
         """The logits less `clean`, given each site's ξ − 1. One example's noise can serve all."""
         raise NotImplementedError
 
+    def project(self, directions: Array, noises: Sequence[Array]) -> Array:
+        """Laid-out noise along (examples, directions, units), as (examples, directions, samples)."""
+        raise NotImplementedError
+
+    @property
+    def has_gradient(self) -> bool:
+        """In the masks."""
+        return True
+
     def mixes_examples(self, x: Any) -> Array:
         """Whether an example's output changes with its neighbours, which no route allows for."""
         return jnp.array(False)

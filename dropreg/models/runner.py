@@ -99,6 +99,14 @@ class Runner(MaskedModel):
         noises = [jnp.broadcast_to(each, (len(clean), *each.shape[1:])) for each in noises]
         return jax.vmap(jax.vmap(one, (None, 0), -1))(loaded, noises) - clean[..., None]
 
+    def project(self, directions: Array, noises: Sequence[Array]) -> Array:
+        flat = (noise.reshape(*noise.shape[:2], -1).mT for noise in noises)
+        return jnp.stack(list(map(matmul, self.by_site(directions), flat))).sum(0)
+
+    @property
+    def has_gradient(self) -> bool:
+        return not any(node.kind in ("while", "pure_callback") for node in self.graph.noisy_nodes)
+
     def mixes_examples(self, x: Any) -> Array:
         if (batch := self.batch) is None:
             return jnp.array(False)

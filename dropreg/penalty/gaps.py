@@ -10,16 +10,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import as_real_array, check_count, check_key
+from dropreg.core.estimate import Estimate
 from dropreg.core.targets import weigh
 from dropreg.models.sites import Keep
-from dropreg.penalty.sampled import DEFAULT_SAMPLES
+from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
 from dropreg.routes.intervals import inference_gap_bounds
 from dropreg.routes.matching import matching_l2
 from dropreg.routes.method import TOO_SPREAD, best_penalty, choose
-from dropreg.routes.sampling import sample, why_sampling_fails
+from dropreg.routes.sampling import THOROUGH, Statistic, sample
 from dropreg.routes.second_order import gap_terms
+
+# Among many error bars, a few always rest on one mask.
+_VOUCHED_SHARE = 0.8
 
 
 class L2Gap(NamedTuple):
@@ -93,7 +97,10 @@ def l2_gap(
     >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
     (2.25, 1.25, 1.0)
     """
-    return _within_budget(_l2_gap, check_case(head, x, y, keep, noise, weights), key, num_samples)
+    case = check_case(head, x, y, keep, noise, weights)
+    gap, vouched = _within_budget(_l2_gap, case, key, num_samples)
+    warn_unless(vouched, "the penalty")
+    return gap
 
 
 def _within_budget(
@@ -103,17 +110,17 @@ def _within_budget(
         route,
         case,
         None if key is None else check_key(key),
-        failure=(key is not None and why_sampling_fails(case)) or TOO_SPREAD,
+        failure=TOO_SPREAD,
         num_samples=check_count("num_samples", num_samples, minimum=2),
         **static,
     )
 
 
-def _l2_gap(case: Case, key: Array | None, *, num_samples: int) -> L2Gap:
-    penalty, stderr, *_ = best_penalty(case, key, num_samples=num_samples)
+def _l2_gap(case: Case, key: Array | None, *, num_samples: int) -> tuple[L2Gap, Array]:
+    penalty, stderr, _, vouched = best_penalty(case, key, num_samples=num_samples)
     match = matching_l2(case)
     taylor, l2 = match.gauss_newton.sum(), match.l2.sum()
-    return L2Gap(penalty, match.total_strength, l2, taylor - l2, penalty - taylor, stderr)
+    return L2Gap(penalty, match.total_strength, l2, taylor - l2, penalty - taylor, stderr), vouched
 
 
 def inference_gap(
@@ -139,12 +146,14 @@ def inference_gap(
     """
     case = check_case(head, x, NO_TARGETS, keep, noise, weights)
     axes = 0 if weights is None else as_real_array("weights", weights).ndim
-    return _within_budget(_inference_gap, case, key, num_samples, weighted_axes=axes)
+    gap, vouched = _within_budget(_inference_gap, case, key, num_samples, weighted_axes=axes)
+    warn_unless(vouched, "many of the gaps")
+    return gap
 
 
 def _inference_gap(
     case: Case, key: Array | None, *, num_samples: int, weighted_axes: int
-) -> InferenceGap:
+) -> tuple[InferenceGap, Array]:
     def pool(block: Case, values: Array) -> Array:
         """Over positions, if they have weights. Examples are pooled once all are done."""
         return weigh(values, block.weights).sum(range(2, weighted_axes + 1))
@@ -168,12 +177,13 @@ def _inference_gap(
     else:
         lower, upper = (jnp.full_like(taylor, end) for end in (-jnp.inf, jnp.inf))
     if method := choose(case, None if key is None else num_samples, for_gaps=True):
-        gap, stderr = over(method.case, method.gaps), jnp.zeros_like(taylor)
+        found = Estimate.exact(over(method.case, method.gaps))
     else:
         assert key is not None
-        shape, pooled = taylor.shape[not weighted_axes :], weighted_axes > 0
-        gap, stderr, *_ = sample(
-            case, key, changes, baseline, shape=shape, num_samples=num_samples, pooled=pooled
+        statistic = Statistic(
+            changes, baseline, taylor.shape[not weighted_axes :], weighted_axes > 0
         )
-    fields = gap, taylor, lower, upper, jax.lax.stop_gradient(stderr)
-    return InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))
+        found = sample(case, key, statistic, THOROUGH, num_samples=num_samples)
+    fields = found.mean, taylor, lower, upper, jax.lax.stop_gradient(found.stderr)
+    gap = InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))
+    return gap, found.converged.mean() >= _VOUCHED_SHARE

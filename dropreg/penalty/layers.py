@@ -11,11 +11,10 @@ from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_count, check_key
 from dropreg.models.sites import Keep
-from dropreg.penalty.sampled import DEFAULT_SAMPLES
+from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
 from dropreg.routes.entry import Model, check_case, run
 from dropreg.routes.matching import matched_sites, matching_l2
 from dropreg.routes.method import best_penalty
-from dropreg.routes.sampling import why_sampling_fails
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -141,11 +140,14 @@ def by_layer(
     names = [site.name for site in case.model.sites]
     keys = jax.random.split(check_key(key), len(names) + 1)
 
+    doubtful: list[str] = []
+
     def measure(key: Array, on: np.ndarray) -> tuple[float, float]:
         laws = zip(case.noise, on, strict=True)
         alone = case.replace(noise=tuple(law if acts else law.off() for law, acts in laws))
-        failure = why_sampling_fails(alone)
-        estimate = run(best_penalty, alone, key, failure=failure, num_samples=num_samples)
+        estimate = run(best_penalty, alone, key, num_samples=num_samples)
+        if not estimate.converged:
+            doubtful.append("all" if on.all() else names[on.argmax()])
         return float(estimate.mean), float(estimate.stderr)
 
     match, read = jax.device_get(run(matching_l2, case)), matched_sites(case)
@@ -159,6 +161,7 @@ def by_layer(
         )
         for index, name in enumerate(names)
     }
+    warn_unless(not doubtful, ", ".join(map(repr, doubtful)))
     strength = float(match.total_strength) if read else math.nan
     overall = LayerPenalty(*total, float(match.gauss_newton.sum()), strength, float(match.l2.sum()))
     keeps = (law.keep if law.keep.ndim else float(str(law.keep)) for law in case.noise)

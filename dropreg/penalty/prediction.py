@@ -11,7 +11,7 @@ from dropreg.core.checks import check_count, check_key
 from dropreg.models.sites import Keep
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
-from dropreg.routes.sampling import sample, why_sampling_fails
+from dropreg.routes.sampling import QUICK, Statistic, sample
 
 
 class DropoutPrediction(NamedTuple):
@@ -54,8 +54,7 @@ def mc_dropout(
     """
     num_samples = check_count("num_samples", num_samples, minimum=2)
     case = check_case(model, x, NO_TARGETS, keep, noise)
-    failure = why_sampling_fails(case)
-    return run(_predict, case, check_key(key), failure=failure, num_samples=num_samples)
+    return run(_predict, case, check_key(key), num_samples=num_samples)
 
 
 def _entropy(case: Case, p: Array) -> Array:
@@ -79,23 +78,38 @@ def _outputs(case: Case, z: Array) -> Array:
 
 
 def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
+    outputs, *positions = case.model.logit_shape
+    classifies = case.objective.classifies
+
     def changes(block: Case, change: Array) -> Array:
+        """Of the outputs, squared and as they are, and of any entropy."""
         clean = block.clean[..., None]
-        return _outputs(block, clean + change) - _outputs(block, clean)
+        steps = _outputs(block, clean + change) - _outputs(block, clean)
+        return jnp.concatenate([steps[:, :outputs] ** 2, steps], 1)
 
     def baseline(block: Case) -> tuple[Array, Array]:
-        clean = _outputs(block, block.clean)
-        return clean, jnp.zeros_like(clean)
+        zeros = jnp.zeros((len(block), *shape), block.clean.dtype)
+        return zeros, zeros
 
-    outputs, *positions = case.model.logit_shape
-    shape = outputs + case.objective.classifies, *positions
-    found = sample(case, key, changes, baseline, shape=shape, num_samples=num_samples, pooled=False)
-    mean, mean_entropy = jnp.split(found.mean, [outputs], 1)
-    variance = found.stderr[:, :outputs] ** 2 * found.num_samples.astype(mean.dtype)
+    shape = 2 * outputs + classifies, *positions
+    found = sample(
+        case, key, Statistic(changes, baseline, shape, False), QUICK, num_samples=num_samples
+    )
+    clean = case.map(lambda block: _outputs(block, block.clean))
+    square, gap, entropy_gap = jnp.split(found.mean, [outputs, 2 * outputs], 1)
+    mean, error = clean[:, :outputs] + gap, found.stderr[:, outputs : 2 * outputs]
+    variance = jnp.maximum(square - gap**2 + error**2, 0)
     entropy = information = None
-    if case.objective.classifies:
+    if classifies:
         mean = mean.clip(0, 1)
         entropy = _entropy(case, mean)[:, 0]
-        information = jnp.maximum(entropy - mean_entropy[:, 0], 0)
+        spread = mean if case.objective.activation == "softmax" else mean * (1 - mean)
+        bias = (
+            jnp.where(
+                spread > 0, jnp.minimum(error**2 / jnp.where(spread > 0, spread, 1), 2 * spread), 0
+            ).sum(1)
+            / 2
+        )
+        information = jnp.maximum(entropy + bias - (clean[:, outputs] + entropy_gap[:, 0]), 0)
     mean, variance = (jnp.moveaxis(each, 1, -1) for each in (mean, variance))
     return DropoutPrediction(mean, variance, entropy, information, found.num_samples)

@@ -13,9 +13,10 @@ from dropreg.core.checks import as_real_array, check_count, check_key, check_nam
 from dropreg.core.devices import check_mesh, replicate
 from dropreg.core.estimate import Estimate
 from dropreg.models.sites import Keep, check_masks
-from dropreg.routes import sampling
 from dropreg.routes.case import Case
+from dropreg.routes.common_masks import average_given, sample_shared
 from dropreg.routes.entry import Model, check_case, run
+from dropreg.routes.sampling import sample_penalty
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
@@ -77,21 +78,34 @@ def monte_carlo(
         "num_samples": check_count("num_samples", num_samples, minimum=2),
         "mesh": check_mesh(mesh),
     }
-    route: Any = sampling.sample_shared
+    route: Any = sample_shared
     if masks != "shared":
-        route, options["variance_reduction"] = sampling.sample_penalty, bool(variance_reduction)
-    failure = sampling.why_sampling_fails(case)
-    estimate = replicate(
-        run(route, case, key, tolerance, failure=failure, **options), options["mesh"]
-    )
-    if tolerance is not None and not is_traced(estimate.converged) and not estimate.converged:
-        warnings.warn(
-            f"the tolerance was not reached in {estimate.num_samples} samples: the estimate is "
-            f"{estimate.mean:.6g} ± {estimate.stderr:.2g}; raise num_samples, rtol or atol",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        route, options["variance_reduction"] = sample_penalty, bool(variance_reduction)
+    estimate = replicate(run(route, case, key, tolerance, **options), options["mesh"])
+    if not is_traced(estimate.converged) and not estimate.converged:
+        found = f"{estimate.mean:.6g} ± {estimate.stderr:.2g}"
+        if tolerance and estimate.stderr > tolerance[1] + tolerance[0] * abs(float(estimate.mean)):
+            warnings.warn(
+                f"the tolerance was not reached in {estimate.num_samples} samples: the estimate is "
+                f"{found}; raise num_samples, rtol or atol",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        else:
+            advice = "pass rtol=" if options.get("variance_reduction") else "use the defaults"
+            warn_unless(estimate.converged, found, f", or {advice}")
     return estimate
+
+
+def warn_unless(vouched: Any, what: str, advice: str = "") -> None:
+    """For a public function to call on a result that may be traced."""
+    if not is_traced(vouched) and not vouched:
+        warnings.warn(
+            f"the error bar of {what} may be too small, since it rests on a few rare masks; raise "
+            f"num_samples{advice}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _check_tolerance(argument: str, value: ArrayLike | None) -> Any:
@@ -109,4 +123,4 @@ def _average_given(case: Case, masks: Mapping[str, ArrayLike]) -> Estimate:
     counts = {len(mask) for mask in given.values()}
     if len(counts) != 1 or min(counts) < 2:
         raise ValueError(f"all masks need the same number of samples, at least 2; got {counts}")
-    return run(sampling.average_given, case, given)
+    return run(average_given, case, given)

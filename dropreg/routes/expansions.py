@@ -129,7 +129,9 @@ def curvatures(case: Case) -> Array:
     if case.separable:
         return _elementwise(_loss_remainder, case, 2)
     if case.objective.loss == "cross_entropy":
-        return -jax.nn.softmax(case.clean) * prediction_error("softmax", case.clean, 1)
+        return -jax.nn.softmax(case.clean) * prediction_error(
+            "softmax", case.clean, jnp.ones_like(case.clean)
+        )
     return _hessian_rows(case, lambda unit, hessian: matmul(hessian, unit))
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dropreg.core.numerics import matmul
 from dropreg.models import structure
 from dropreg.models.linear import is_linear
 from dropreg.models.runner import MAX_JACOBIAN
@@ -62,14 +63,16 @@ def _strength(example: Case, reader: structure.Reader, slopes: Array, trace: Arr
         noise = energy.mean()
     else:
 
-        def reaches(logits: Array) -> Array:
-            results = ((slopes != 0) & logits[:, None]).any(0).reshape(fan_in.shape)
-            return pull_back(results.astype(fan_in.dtype))[0] > 0
+        def reach(by_logit: Array) -> Array:
+            results = matmul(by_logit, slopes**2).reshape(fan_in.shape)
+            return pull_back(results.astype(fan_in.dtype))[0].astype(dtype)
 
-        # Inputs that act only on positions without weight are padding, and do not count.
-        counted = jnp.broadcast_to(example.weights[:, None] != 0, example.clean.shape).ravel()
-        real = (reaches(counted) | ~reaches(~counted)).astype(dtype)
-        noise = (real * energy).sum() / jnp.maximum(real.sum(), 1)
+        # An input has the weight of the positions that it acts on, so padding does not count.
+        weights = jnp.broadcast_to(example.weights[:, None], example.clean.shape).ravel()
+        weights /= weights.max() + 1e-30
+        reached, weighted, twice = map(reach, (jnp.ones_like(weights), weights, weights**2))
+        counts = jnp.where(reached > 0, twice / jnp.where(weighted > 0, weighted, 1), 1)
+        noise = (counts * energy).sum() / (counts.sum() + 1e-30)
     return noise / 2 * trace * fan_in.astype(dtype).mean() / graph.size(reader.kernel)
 
 

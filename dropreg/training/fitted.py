@@ -12,7 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.typing import ArrayLike
 
-from dropreg.core.checks import check_inputs, check_name
+from dropreg.core.checks import check_inputs, check_name, is_traced
 from dropreg.core.numerics import full_precision
 from dropreg.models.head import Head
 from dropreg.models.net import DropoutNet
@@ -24,7 +24,7 @@ from dropreg.training import storage
 from dropreg.training.columns import Columns
 from dropreg.training.history import usable
 from dropreg.training.marginal import as_net
-from dropreg.training.scaling import Scaling, check_values, scale, slices
+from dropreg.training.scaling import Scaling, check_values, float_type, scale, slices
 
 _PLAIN_FIELDS = "options", "path", "path_reason", "diverged_at", "best_epoch"
 
@@ -71,6 +71,7 @@ class Fitted:
         diverged_at: The epoch in which training blew up, or None. Epochs count from 1.
         best_epoch: Under early stopping, the epoch whose variables these are.
         columns: The names in `x` and `y`, if they were data frames. Later frames must have them.
+        origin: What is subtracted from inputs before `scaling`, in float64, or None.
     """
 
     model: Network
@@ -84,6 +85,7 @@ class Fitted:
     diverged_at: int | None = None
     best_epoch: int | None = None
     columns: Columns = dataclasses.field(default_factory=Columns)
+    origin: np.ndarray | None = None
 
     def __repr__(self) -> str:
         losses = self.history["loss"]
@@ -112,7 +114,12 @@ class Fitted:
         self.columns.check(x)
         x = check_inputs(x, self.num_features)
         check_values("x", x, self.scaling.missing if self.scaling else None)
-        return x
+        if self.origin is None:
+            return x
+        dtype = float_type(x)
+        if is_traced(x):
+            return x.astype(dtype) - self.origin.astype(dtype)[None]
+        return (np.asarray(x) - self.origin).astype(dtype)
 
     def _forward(self, field: str, x: ArrayLike) -> Array:
         return forward(self.model, field, self.variables, self.scaling, self._check(x))
@@ -138,6 +145,12 @@ class Fitted:
         layer, objective = self.variables["params"][OUTPUT], self.model.objective
         head = Head(layer["kernel"], layer["bias"], objective.activation, objective.loss)
         return head, self._forward("features", x)
+
+    def clean_loss(self, x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+        """The mean loss without dropout or regularisers."""
+        self.columns.check(None, y)
+        head, features = self.last_layer(x)
+        return head.clean_loss(features, y, weights=weights)
 
     def _check_supervised(self) -> None:
         if self.model.unsupervised:
@@ -178,9 +191,11 @@ class Fitted:
             "missing": self.scaling.missing if self.scaling else None,
             "columns": self.columns,
         }
-        tree = {"variables": self.variables}
+        tree: dict[str, Any] = {"variables": self.variables}
         if self.scaling:
             tree["scaling"] = {"offset": self.scaling.offset, "factor": self.scaling.factor}
+        if self.origin is not None:
+            tree["origin"] = self.origin
         history = {f"history/{name}": values for name, values in self.history.items()}
         return header, flatten_dict(tree, sep="/") | history
 
@@ -193,6 +208,7 @@ class Fitted:
             tree["variables"],
             Scaling(**tree["scaling"], missing=header["missing"]) if "scaling" in tree else None,
             Regularizer(**header["regularizer"]),
+            origin=tree.get("origin"),
             history=flatten_dict(tree["history"], sep="/"),
             columns=Columns(*(names and tuple(names) for names in header.get("columns", ()))),
             **{field: header[field] for field in _PLAIN_FIELDS},

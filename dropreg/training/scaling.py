@@ -56,6 +56,19 @@ def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
     )
 
 
+def find_origin(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """What to subtract on the host from columns, such as times, that float32 would flatten."""
+    if x.dtype.itemsize < 4 or x.dtype == float_type(x):
+        return None
+    ends = [
+        [extreme.reduce(x[rows, columns]) for extreme in (np.fmin, np.fmax)]
+        for columns in slices(x.shape[1], len(rows))
+    ]
+    low, high = np.concatenate(ends, 1, dtype=float)
+    flattened = (low < high) & (np.abs(low) > 2**16 * (high - low))
+    return np.where(flattened, low, 0) if flattened.any() else None
+
+
 def check_values(argument: str, x: Any, missing: str | int | None) -> None:
     """Refuses infinities, and NaN unless it marks a missing entry."""
     if missing != "nan" or is_traced(x):

@@ -14,7 +14,7 @@ from dropreg.training.columns import Columns
 from dropreg.training.feeding import Feed
 from dropreg.training.fitted import Fitted, forward
 from dropreg.training.history import Log
-from dropreg.training.scaling import Scaling, Standardize, float_type
+from dropreg.training.scaling import Scaling, Standardize, find_origin, float_type
 from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
 
 Result = TypeVar("Result")
@@ -33,6 +33,11 @@ class Workspace:
         columns: Columns | None = None,
     ) -> None:
         self.x, self.y, self.mesh, self.columns = x, y, mesh, columns or Columns()
+        # An integer code for missing values would not survive the subtraction.
+        centres = standardize is not None and not isinstance(standardize.code, int)
+        self.origin = find_origin(x, rows) if centres else None
+        if self.origin is not None:
+            self.x = (x - self.origin).astype(float_type(x))
         self._standardize, self._rows = standardize, rows
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
@@ -107,4 +112,5 @@ class Outcome:
             self.log.diverged_at,
             self.log.best_epoch,
             workspace.columns,
+            workspace.origin,
         )

@@ -272,6 +272,7 @@ def test_padding_changes_neither_the_penalty_nor_its_l2_match():
     short = np.array(dropreg.l2_gap(net, x[:, :2], y[:, :2]))
     np.testing.assert_allclose(dropreg.l2_gap(net, x, np.where(real, y, -100)), short)
     np.testing.assert_allclose(dropreg.l2_gap(net, x, y, weights=real), short / 2)
+    np.testing.assert_allclose(dropreg.l2_gap(net, x, y, weights=real + 1e-12), short / 2, 1e-6)
 
 
 def test_a_deep_linear_network_takes_weights_and_a_keep_for_each_unit():

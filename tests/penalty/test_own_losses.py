@@ -50,3 +50,7 @@ def test_minus_one_hundred_is_a_value_in_regression_and_never_guessed():
     assert dropreg.Head(kernel).clean_loss(x, y) == pytest.approx(101**2 / 2)
     with pytest.raises(ValueError, match="y holds -100"):
         dropreg.Head(kernel, loss=lambda z, y: abs(z - y)).clean_loss(x, y)
+    own = dropreg.Head(kernel, loss=lambda z, y: abs(z - y))
+    assert np.isnan(jax.jit(own.clean_loss)(x, y[:, None]))
+    binary = dropreg.Head(kernel, None, "sigmoid", lambda p, y: -jnp.log(jnp.append(1 - p, p)[y]))
+    assert binary.clean_loss(x, y[:, None]) == pytest.approx(np.log1p(np.exp(-1)), rel=1e-5)

@@ -1,0 +1,95 @@
+"""Drawing masks, plain or tilted. They come in *runs* that belong to one example and one law."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from dropreg.core.blocks import map_rows
+from dropreg.core.devices import block_entries
+from dropreg.core.masks import hash_words, mix_words, random_words
+from dropreg.core.noise import Law
+from dropreg.models.graph import Site
+from dropreg.routes.case import Case
+from dropreg.routes.tilts import Tilts
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """The words behind a block of runs. Noise is ξ − 1 by site, laid out for the model."""
+
+    case: Case
+    bank: list[Array]
+    shifts: Array
+    length: int
+
+    def _words(self) -> list[Array]:
+        return list(map(mix_words, self.bank, self.case.model.split(self.shifts[:, None])))
+
+    def _laws(self) -> list[Law]:
+        model = self.case.model
+
+        def laid_out(site: Site, law: Law) -> Law:
+            if not law.keep.ndim:
+                return law
+            return law.map(lambda part: model.lay_out(site, part.reshape(1, 1, -1)))
+
+        return list(map(laid_out, model.sites, self.case.noise))
+
+    def plain(self) -> list[Array]:
+        return [law.draw(words) for law, words in zip(self._laws(), self._words(), strict=True)]
+
+    def tilted(self, tilts: Tilts, laws: Array) -> tuple[list[Array], Array]:
+        """Noise under each run's law, where 0 is the plain one and 1 the first tilt.
+
+        Also gives every law's density over the plain one's, (runs, 1 + tilts, samples).
+        """
+        model = self.case.model
+        theta = jnp.where(laws[:, None] > 0, tilts.theta[jnp.arange(len(laws)), laws - 1], 0)
+        by_unit = self.case.by_unit.map(jnp.atleast_2d).tilted(theta)
+        # Or XLA would compute each unit's threshold again for every sample.
+        tilted = model.split(jax.lax.optimization_barrier(by_unit)[:, None])
+        noises = [
+            law.draw(*each) for law, *each in zip(self._laws(), self._words(), tilted, strict=True)
+        ]
+        exponents = model.project(tilts.theta, noises) - tilts.log_norm[..., None]
+        ratios = jnp.exp(jnp.minimum(exponents, 80))
+        return noises, jnp.concatenate([jnp.ones_like(ratios[:, :1]), ratios], 1)
+
+
+def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array], Runs]:
+    """A function from some examples, and a random word for each, to one run for each."""
+    words = random_words(key, (1, length + 1, case.model.units))
+    bank = case.model.split(words[:, 1:])
+    return lambda case, seeds: Runs(case, bank, hash_words(seeds[:, None] ^ words[:, 0]), length)
+
+
+def map_runs(
+    function: Callable[..., Any],
+    case: Case,
+    key: Array,
+    length: int,
+    owners: Array,
+    *arrays: Any,
+    cost: int = 1,
+    mesh: Mesh | None = None,
+) -> Any:
+    """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`."""
+    bank_key, seed_key = jax.random.split(key)
+    source = run_source(case, bank_key, length)
+
+    def block(seeds: Array, owners: Array, *arrays: Any) -> Any:
+        return function(source(case.take(owners), seeds), owners, *arrays)
+
+    size = block_entries() // (cost * length * case.model.width)
+    return map_rows(
+        block, random_words(seed_key, owners.shape), owners, *arrays, size=size, mesh=mesh
+    )
+
+
+def take(tree: Any, examples: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[examples], tree)

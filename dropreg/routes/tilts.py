@@ -1,0 +1,206 @@
+"""Laws under which the rare masks that carry a confident example's penalty are common.
+
+A tilt θ weighs each mask by exp(θ·(ξ − 1)). The method is derived in theory/monte-carlo.md.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.activations import lower_tail
+from dropreg.core.devices import block_entries
+from dropreg.core.noise import Law
+from dropreg.routes.case import Case
+
+# The broad tilts raise the count of dropped units by so many of its deviations.
+_BROADENINGS = (1.0, 4.0)
+BROAD = len(_BROADENINGS)
+# No unit's log-odds move by more, so that their exponentials stay finite.
+_LARGEST_STEP = 40.0
+# A tilt of less divergence than this, in nats, finds nothing that plain masks would not.
+MILD = 1.0
+_MOST_ENTRIES = 2**24
+_MOST_GROUPS = 4
+_LARGEST_ODDS = 3.0
+
+
+class Tilts(NamedTuple):
+    """For each example, the broad tilts and then one for each margin.
+
+    Attributes:
+        theta: (n, tilts, units).
+        log_norm: log E exp(θ·(ξ − 1)), (n, tilts).
+        divergence: Of each tilted law from the plain one.
+    """
+
+    theta: Array
+    log_norm: Array
+    divergence: Array
+
+
+def _compares_outputs(case: Case, of_loss: bool) -> bool:
+    """Whether a class wins by beating the others. A function of the user's may be a softmax."""
+    objective = case.objective
+    unknown = callable(objective.activation) or (
+        of_loss and objective.activation == "identity" and not objective.built_in
+    )
+    return objective.activation == "softmax" or (unknown and case.model.logit_shape[0] > 1)
+
+
+def _num_candidates(case: Case, of_loss: bool) -> int:
+    objective, model = case.objective, case.model
+    if objective.activation == "identity" and (objective.built_in or not of_loss):
+        return 0
+    if not model.has_gradient:
+        return 0
+    return (
+        model.num_logits
+        - _compares_outputs(case, of_loss) * model.num_logits // model.logit_shape[0]
+    )
+
+
+def _num_groups(case: Case) -> int:
+    sites = len(case.model.sites)
+    return 0 if sites == 1 else min(sites, _MOST_GROUPS)
+
+
+def count_margins(case: Case, most: int, of_loss: bool) -> int:
+    """How many tilts follow a margin."""
+    fitting = max(_MOST_ENTRIES // max(case.model.units, case.model.num_logits) - BROAD, 1)
+    return min(_num_candidates(case, of_loss) * (1 + _num_groups(case)), most, fitting)
+
+
+def _margins(case: Case, z: Array, of_loss: bool) -> Array:
+    """(n, logits, samples): negative without dropout, and 0 where a prediction flips."""
+    clean = case.clean[..., None]
+    if _compares_outputs(case, of_loss):
+        z -= jnp.where(jax.nn.one_hot(clean.argmax(1), z.shape[1], dtype=bool, axis=1), z, 0).sum(
+            1, keepdims=True
+        )
+    elif case.objective.activation != "exp":
+        z *= lower_tail(clean) * (2 if case.objective.activation == "tanh" else 1)
+    return z.reshape(len(z), -1, z.shape[-1])
+
+
+def _choose_margins(case: Case, count: int, of_loss: bool) -> Array:
+    """Weights on the margins, (n, logits, count): the closest ones, and last all that remain."""
+    scores = _margins(case, case.clean[..., None], of_loss)[..., 0]
+    left_out = jnp.broadcast_to(case.weights[:, None] == 0, case.clean.shape)
+    if _compares_outputs(case, of_loss):
+        left_out |= jax.nn.one_hot(case.clean.argmax(1), case.clean.shape[1], dtype=bool, axis=1)
+    scores = jnp.where(left_out.reshape(scores.shape), -1e30, scores)
+    chosen = jax.nn.one_hot(
+        jax.lax.top_k(scores, count)[1], scores.shape[1], dtype=scores.dtype, axis=1
+    )
+    if count == _num_candidates(case, of_loss):
+        return chosen
+    rest = jnp.where(chosen[..., :-1].any(-1), -1e30, scores)
+    return chosen.at[..., -1].set(jax.nn.softmax(rest / 2))
+
+
+def _to_boundary(law: Law, slopes: Array, offsets: Array, steepness: float) -> Array:
+    """The tilt along `slopes` under which the margin offset + slopes·(ξ − 1) has mean 0.
+
+    It stops at `steepness`: a loss that grows like e^(steepness·margin) has its mass there.
+    """
+    slopes = jnp.where(law.drop > 0, slopes, 0)
+    steps = jnp.abs(slopes) / law.keep
+    most = jnp.minimum(steepness, _LARGEST_STEP / (steps.max(-1) + 1e-30))
+
+    def halve(index: Array, log_size: Array) -> Array:
+        theta = (most * jnp.exp2(log_size))[..., None] * slopes
+        short = offsets + (slopes * law.tilted_mean(theta)).sum(-1) < 0
+        step = jnp.exp2(1 - index.astype(slopes.dtype))
+        return log_size + jnp.where(short, step, -step)
+
+    log_size = jax.lax.fori_loop(0, 6, halve, jnp.full_like(offsets, -4 + 2**-4))
+    return (most * jnp.exp2(log_size))[..., None] * slopes
+
+
+def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
+    """Each pass takes the margins as linear around the mean mask of the last pass's tilts."""
+    model, activation = case.model, case.objective.activation
+    law = case.by_unit.map(lambda part: part[None, None])
+    # Sites' effects do not add up, so the likeliest flips often come from one group of sites alone.
+    whole, groups = min(count, _num_candidates(case, of_loss)), max(_num_groups(case), 1)
+    margin, group = np.divmod(np.arange(count - whole), groups)
+    chosen = _choose_margins(case, whole, of_loss)[..., np.concatenate([np.arange(whole), margin])]
+    acts = np.arange(len(model.sites))[None] * groups // len(model.sites) == group[:, None]
+    acts = np.concatenate([np.ones((whole, len(model.sites)), bool), acts])
+    acts = jnp.concatenate(
+        [
+            jnp.broadcast_to(acts[None, :, index, None], (1, count, site.size))
+            for index, site in enumerate(model.sites)
+        ],
+        -1,
+    )
+    steepness = 2.0 if of_loss and case.objective.loss == "squared" else 1.0
+    steepness = jnp.inf if activation == "relu" else steepness
+
+    def margins(noise: Array) -> tuple[Array, Array]:
+        z = case.clean[..., None] + case.change(model.split(noise))
+        values = (chosen * _margins(case, z, of_loss)).sum(1)
+        return values.sum(), values
+
+    def improve(index: Array | int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        theta, slopes = state
+        noise = law.tilted_mean(theta)
+        gradient, values = jax.grad(margins, has_aux=True)(noise)
+        # A mean over the passes keeps the units that mattered on the way, and that a ReLU then hid.
+        slopes += (jnp.where(acts & jnp.isfinite(gradient), gradient, 0) - slopes) / jnp.asarray(
+            index + 1, noise.dtype
+        )
+        offsets = values - (slopes * noise).sum(-1) - (jnp.inf if activation == "exp" else 0)
+        return _to_boundary(law, slopes, offsets, steepness), slopes
+
+    zeros = jnp.zeros((len(case), count, model.units), model.dtype)
+    if case.is_head:
+        return improve(0, (zeros, zeros))[0]
+    theta = jax.lax.fori_loop(0, passes, improve, (zeros, zeros))[0]
+    if law.normal:
+        return theta
+    # The linear model is only a guide, so no unit is made certain to drop, or to stay.
+    least = jnp.minimum(jnp.log(law.variance / _LARGEST_ODDS), 0).clip(-_LARGEST_STEP)
+    return jnp.clip(
+        theta, least * law.keep, jnp.maximum(jnp.log(law.variance * _LARGEST_ODDS), 1) * law.keep
+    )
+
+
+def _broad_tilts(case: Case) -> Array:
+    """(BROAD, units): they make the rarer outcome of every unit more common."""
+    law, model = case.by_unit, case.model
+    if law.normal:
+        return jnp.zeros((BROAD, model.units), model.dtype)
+    seldom_kept = law.keep < 0.5
+    # Nothing passes a site until it keeps a unit, so each site's rare keeps count apart.
+    by_site = model.by_site(jnp.where(seldom_kept, law.keep, 0))
+    keeps = jnp.concatenate([jnp.full_like(each, each.sum()) for each in by_site])
+    expected = jnp.where(seldom_kept, keeps, jnp.where(seldom_kept, 0, law.drop).sum())
+    extra = jnp.array(_BROADENINGS, model.dtype)[:, None] * jnp.sqrt(1 + expected)[None]
+    steps = jnp.minimum(jnp.log1p(extra / expected[None]), _LARGEST_STEP)
+    return (
+        steps
+        * jnp.where(seldom_kept, law.keep, -law.keep * (law.drop > 0).astype(model.dtype))[None]
+    )
+
+
+def find_tilts(case: Case, margins: int, passes: int, of_loss: bool) -> Tilts:
+    """For a loaded case. No mask is drawn, so the tilts cannot bias what is sampled under them."""
+    case = jax.lax.stop_gradient(case)
+    law, broad = case.by_unit.map(lambda part: part[None, None]), _broad_tilts(case)[None]
+
+    def measured(theta: Array) -> Tilts:
+        log_norm = law.cgf(theta).sum(-1)
+        return Tilts(theta, log_norm, (theta * law.tilted_mean(theta)).sum(-1) - log_norm)
+
+    shared = jax.tree.map(lambda part: jnp.repeat(part, len(case), 0), measured(broad))
+    if not margins:
+        return shared
+    own = case.map(
+        lambda block: measured(_margin_tilts(block, margins, passes, of_loss)),
+        size=block_entries() // (2 * margins * case.model.width),
+    )
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), shared, own)
