@@ -15,23 +15,24 @@ import dropreg
 from dropreg import penalty
 
 KEY = jax.random.key(0)
-RARE = "so near 0 or 1"
 
 
 @pytest.mark.parametrize("keep", [1e-6, 1 - 1e-7])
-def test_extreme_rates_are_enumerated_rightly_and_not_sampled(keep):
-    head, x, y = oracles.random_case(("relu", "squared"))
-    assert penalty.exact(head, x, y, keep=keep) == pytest.approx(
-        oracles.penalty(head, x, y, keep), rel=1e-4
-    )
-    case = Case("relu")
-    truth = case.change(case.loss, dict.fromkeys(KEEP, keep))
-    assert penalty.exact(*case.arguments, keep=keep) == pytest.approx(truth, rel=1e-4)
-    for arguments in (head, x, y), case.arguments:
-        with pytest.raises(FloatingPointError, match=RARE):
-            penalty.monte_carlo(KEY, *arguments, keep=keep, variance_reduction=False)
-    with pytest.raises(FloatingPointError, match=RARE):
-        dropreg.mc_dropout(KEY, case.net, case.x, keep=keep)
+def test_extreme_rates_are_enumerated_and_sampled_rightly(keep):
+    head, case = oracles.random_case(("relu", "squared")), Case("relu")
+    truths = oracles.penalty(*head, keep), case.change(case.loss, dict.fromkeys(KEEP, keep))
+    for arguments, truth in zip((head, case.arguments), truths, strict=True):
+        assert penalty.exact(*arguments, keep=keep) == pytest.approx(truth, rel=1e-4)
+        estimate = penalty.monte_carlo(KEY, *arguments, keep=keep, num_samples=2**14)
+        assert abs(estimate.mean - truth) < 4 * estimate.stderr < 0.6 * abs(truth)
+    for options in {"variance_reduction": False}, {"masks": "shared"}:
+        with pytest.warns(RuntimeWarning, match="may be too small.*use the default"):
+            assert not penalty.monte_carlo(KEY, *head, keep=keep, **options).converged
+    found = dropreg.mc_dropout(KEY, case.net, case.x, keep=keep, num_samples=2**14)
+    rates, clean = dict.fromkeys(KEEP, keep), case.outputs(np.ones(8))
+    mean = clean + case.change(case.outputs, rates)
+    variance = case.mean(lambda xi: (case.outputs(xi) - mean) ** 2, rates)
+    assert found.variance.sum() == pytest.approx(variance.sum(), rel=0.2)
 
 
 def test_a_rare_outcome_is_sampled_once_it_is_drawn_often_enough():
@@ -104,7 +105,7 @@ def test_times_keep_their_spread(dtype, start, tmp_path):
     x, y = (start + np.arange(40)[:, None]).astype(dtype), np.arange(40) >= 20
     fitted = dropreg.fit(KEY, dropreg.LogisticRegression(), x, y, standardize=True, learning_rate=1)
     fitted.save(tmp_path / "model")
-    assert (dropreg.load(tmp_path / "model").predict(x) == y).all()
+    assert (dropreg.load(tmp_path / "model").predict(x) == y.astype("i")).all()
     scaled = (np.arange(40)[:, None] - 19.5) / np.arange(40).std()
     expected = oracles.penalty(fitted.last_layer(x)[0], scaled, y[:, None], 0.8)
     assert penalty.exact(fitted, x, y, keep=0.8) == pytest.approx(expected, rel=1e-4)

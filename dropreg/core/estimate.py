@@ -54,22 +54,20 @@ class Tally(NamedTuple):
         error: The standard error that its samples show.
         peak: The part of that which comes from the one largest sample.
         rounding: The rounding error, which all rounds share and cannot reveal.
+        variance: Of the statistic itself, under plain masks.
     """
 
     mean: Array
     error: Array
     peak: Array
     rounding: Array
-
-    @staticmethod
-    def of(mean: Array, unit: Array, squares: Array, largest: Array, rounding: Array) -> "Tally":
-        """From the sum and the largest of the samples' squared deviations, in some unit."""
-        return Tally(mean, unit * safe_sqrt(squares), unit * safe_sqrt(largest), rounding)
+    variance: Array
 
     def pooled(self) -> "Tally":
         """The mean over a first axis of independent estimates."""
-        parts = self.mean.sum(0), _norm(self.error), self.peak.max(0), _norm(self.rounding)
-        return Tally(*(part / len(self.mean) for part in parts))
+        mean, error, peak, rounding, variance = self
+        sums = mean.sum(0), _norm(error), peak.max(0), _norm(rounding), variance.sum(0)
+        return Tally(*(part / len(mean) for part in sums))
 
     def add_round(self, new: "Tally", share: Array) -> "Tally":
         old = 1 - share
@@ -78,12 +76,13 @@ class Tally(NamedTuple):
             _norm(jnp.stack([old * self.error, share * new.error])),
             jnp.maximum(old * self.peak, share * new.peak),
             old * self.rounding + share * new.rounding,
+            old * self.variance + share * new.variance,
         )
 
     @property
     def stderr(self) -> Array:
-        """The largest sample counts twice, since one like it may well have been missed."""
-        return _norm(jnp.stack([self.error, self.peak, self.rounding]))
+        """The largest sample counts thrice, since others like it may well have been missed."""
+        return _norm(jnp.stack([self.error, self.peak, self.peak, self.rounding]))
 
     @property
     def vouched(self) -> Array:
@@ -118,10 +117,11 @@ def average_rounds(
     samples: int,
     tolerance: Tolerance | None = None,
     fewest: Array | int = 0,
-) -> Estimate:
+) -> tuple[Estimate, Array]:
     """Averages independent rounds of so many samples, or stops once it meets the tolerance.
 
     `zero` has the shape and type of a round's mean. Under `fewest` samples vouch for nothing.
+    Also gives the statistic's variance.
     """
 
     def add_round(state: tuple[Array, Tally]) -> tuple[Array, Tally]:
@@ -147,9 +147,11 @@ def average_rounds(
         count, estimate = state[0], summarise(*state)
         return (count == 0) | ((count < rounds) & ~estimate.converged & jnp.isfinite(estimate.mean))
 
+    state = jnp.zeros((), jnp.int32), Tally(*[zero] * 5)
     if rounds == 1:
-        return summarise(jnp.ones((), jnp.int32), draw(key))
-    start = jnp.zeros((), jnp.int32), Tally(zero, zero, zero, zero)
-    if tolerance is None:
-        return summarise(*jax.lax.fori_loop(0, rounds, lambda _, state: add_round(state), start))
-    return summarise(*jax.lax.while_loop(unfinished, add_round, start))
+        state = state[0] + 1, draw(key)
+    elif tolerance is None:
+        state = jax.lax.fori_loop(0, rounds, lambda _, state: add_round(state), state)
+    else:
+        state = jax.lax.while_loop(unfinished, add_round, state)
+    return summarise(*state), state[1].variance

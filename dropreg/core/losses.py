@@ -87,9 +87,11 @@ def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:
 def _softmax_parts(z: Array) -> tuple[Array, Array]:
     """z less its maximum, and Σ exp of that less 1, which keeps its digits for a confident row."""
     shifted = z - z.max(1, keepdims=True)
-    # Sums of small numbers and of whole ones are each exact enough, but not their mixture.
-    ties = (shifted == 0).astype(z.dtype).sum(1, keepdims=True) - 1
-    return shifted, jnp.where(shifted == 0, 0, jnp.exp(shifted)).sum(1, keepdims=True) + ties
+    # The largest term is 1, and would swallow the others. A fourth power sets it apart smoothly: a
+    # test for equality could come out differently in the two sums.
+    terms = jnp.exp(shifted)
+    large = terms**4
+    return shifted, (terms - large).sum(1, keepdims=True) + (large.sum(1, keepdims=True) - 1)
 
 
 @jax.custom_jvp

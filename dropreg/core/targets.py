@@ -146,8 +146,8 @@ def check_targets(
         valid, rule = (
             (y != IGNORED).all(),
             (
-                f"holds {IGNORED}; pass loss_takes='indices' if that leaves an example out, or floats "
-                "if it is a value"
+                f"holds {IGNORED}; pass loss_takes='indices' if that leaves an example out, "
+                "or floats if it is a value"
             ),
         )
     if concrete and not valid:

@@ -68,7 +68,7 @@ class MaskedModel:
         raise NotImplementedError
 
     def project(self, directions: Array, noises: Sequence[Array]) -> Array:
-        """Laid-out noise along (examples, directions, units), as (examples, directions, samples)."""
+        """The noise along (examples, directions, units), as (examples, directions, samples)."""
         raise NotImplementedError
 
     @property

@@ -100,8 +100,9 @@ class Runner(MaskedModel):
         return jax.vmap(jax.vmap(one, (None, 0), -1))(loaded, noises) - clean[..., None]
 
     def project(self, directions: Array, noises: Sequence[Array]) -> Array:
-        flat = (noise.reshape(*noise.shape[:2], -1).mT for noise in noises)
-        return jnp.stack(list(map(matmul, self.by_site(directions), flat))).sum(0)
+        parts = zip(noises, self.by_site(directions), strict=True)
+        sums = [matmul(noise.reshape(*noise.shape[:2], -1), part.mT) for noise, part in parts]
+        return sum(sums[1:], sums[0]).mT
 
     @property
     def has_gradient(self) -> bool:

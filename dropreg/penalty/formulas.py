@@ -152,8 +152,8 @@ def _as_head(case: Case, reason: str) -> Case:
     if not case.is_head:
         raise ValueError(
             f"{reason} logits that are linear in the mask, and so needs one dropout site in front "
-            "of the last layer, with a mask entry for each unit; else use penalty.monte_carlo, penalty.taylor or "
-            "penalty.gaussian"
+            "of the last layer, with a mask entry for each unit; else use penalty.monte_carlo, "
+            "penalty.taylor or penalty.gaussian"
         )
     return case
 

@@ -15,11 +15,12 @@ from dropreg.core.targets import weigh
 from dropreg.models.sites import Keep
 from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
 from dropreg.routes.case import Case
-from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
+from dropreg.routes.entry import NO_TARGETS, Model, check_case
 from dropreg.routes.intervals import inference_gap_bounds
 from dropreg.routes.matching import matching_l2
-from dropreg.routes.method import TOO_SPREAD, best_penalty, choose
-from dropreg.routes.sampling import THOROUGH, Statistic, sample
+from dropreg.routes.method import best_penalty, choose, run_within_budget
+from dropreg.routes.sampling import Effort, Statistic, sample
+from dropreg.routes.scout import Concern
 from dropreg.routes.second_order import gap_terms
 
 # Among many error bars, a few always rest on one mask.
@@ -98,22 +99,15 @@ def l2_gap(
     (2.25, 1.25, 1.0)
     """
     case = check_case(head, x, y, keep, noise, weights)
-    gap, vouched = _within_budget(_l2_gap, case, key, num_samples)
+    gap, vouched = run_within_budget(
+        _l2_gap, case, *_budget(key, num_samples), concern=Concern.MEAN_LOSS
+    )
     warn_unless(vouched, "the penalty")
     return gap
 
 
-def _within_budget(
-    route: Callable[..., Any], case: Case, key: Array | None, num_samples: int, **static: Any
-) -> Any:
-    return run(
-        route,
-        case,
-        None if key is None else check_key(key),
-        failure=TOO_SPREAD,
-        num_samples=check_count("num_samples", num_samples, minimum=2),
-        **static,
-    )
+def _budget(key: Array | None, num_samples: int) -> tuple[Array | None, int]:
+    return None if key is None else check_key(key), check_count("num_samples", num_samples, 2)
 
 
 def _l2_gap(case: Case, key: Array | None, *, num_samples: int) -> tuple[L2Gap, Array]:
@@ -146,7 +140,13 @@ def inference_gap(
     """
     case = check_case(head, x, NO_TARGETS, keep, noise, weights)
     axes = 0 if weights is None else as_real_array("weights", weights).ndim
-    gap, vouched = _within_budget(_inference_gap, case, key, num_samples, weighted_axes=axes)
+    gap, vouched = run_within_budget(
+        _inference_gap,
+        case,
+        *_budget(key, num_samples),
+        concern=Concern.EVERY_OUTPUT,
+        weighted_axes=axes,
+    )
     warn_unless(vouched, "many of the gaps")
     return gap
 
@@ -177,13 +177,17 @@ def _inference_gap(
     else:
         lower, upper = (jnp.full_like(taylor, end) for end in (-jnp.inf, jnp.inf))
     if method := choose(case, None if key is None else num_samples, for_gaps=True):
-        found = Estimate.exact(over(method.case, method.gaps))
+        found = Estimate.exact(over(method.form(case), method.gaps))
     else:
         assert key is not None
         statistic = Statistic(
-            changes, baseline, taylor.shape[not weighted_axes :], weighted_axes > 0
+            changes,
+            baseline,
+            taylor.shape[not weighted_axes :],
+            weighted_axes > 0,
+            Concern.EVERY_OUTPUT,
         )
-        found = sample(case, key, statistic, THOROUGH, num_samples=num_samples)
+        found, _ = sample(case, key, statistic, Effort(12, 4), num_samples=num_samples)
     fields = found.mean, taylor, lower, upper, jax.lax.stop_gradient(found.stderr)
     gap = InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))
     return gap, found.converged.mean() >= _VOUCHED_SHARE

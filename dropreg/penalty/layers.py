@@ -14,7 +14,8 @@ from dropreg.models.sites import Keep
 from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
 from dropreg.routes.entry import Model, check_case, run
 from dropreg.routes.matching import matched_sites, matching_l2
-from dropreg.routes.method import best_penalty
+from dropreg.routes.method import best_penalty, run_within_budget
+from dropreg.routes.scout import Concern
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -145,7 +146,9 @@ def by_layer(
     def measure(key: Array, on: np.ndarray) -> tuple[float, float]:
         laws = zip(case.noise, on, strict=True)
         alone = case.replace(noise=tuple(law if acts else law.off() for law, acts in laws))
-        estimate = run(best_penalty, alone, key, num_samples=num_samples)
+        estimate = run_within_budget(
+            best_penalty, alone, key, num_samples, concern=Concern.MEAN_LOSS
+        )
         if not estimate.converged:
             doubtful.append("all" if on.all() else names[on.argmax()])
         return float(estimate.mean), float(estimate.stderr)

@@ -10,8 +10,9 @@ from jax.scipy.special import entr
 from dropreg.core.checks import check_count, check_key
 from dropreg.models.sites import Keep
 from dropreg.routes.case import Case
-from dropreg.routes.entry import NO_TARGETS, Model, check_case, run
-from dropreg.routes.sampling import QUICK, Statistic, sample
+from dropreg.routes.entry import NO_TARGETS, Model, check_case
+from dropreg.routes.sampling import Effort, Statistic, sample
+from dropreg.routes.scout import Concern, run_sampled
 
 
 class DropoutPrediction(NamedTuple):
@@ -54,7 +55,9 @@ def mc_dropout(
     """
     num_samples = check_count("num_samples", num_samples, minimum=2)
     case = check_case(model, x, NO_TARGETS, keep, noise)
-    return run(_predict, case, check_key(key), num_samples=num_samples)
+    return run_sampled(
+        _predict, case, check_key(key), concern=Concern.OUTPUTS, num_samples=num_samples
+    )
 
 
 def _entropy(case: Case, p: Array) -> Array:
@@ -77,39 +80,35 @@ def _outputs(case: Case, z: Array) -> Array:
     return jnp.concatenate([p, _entropy(case, p)], 1) if case.objective.classifies else p
 
 
-def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
-    outputs, *positions = case.model.logit_shape
-    classifies = case.objective.classifies
+def _entropy_bias(case: Case, p: Array, squared_error: Array) -> Array:
+    """Entropy is concave, so that of an estimate is too low by about this."""
+    spread = p if case.objective.activation == "softmax" else p * (1 - p)
+    # No probability is lost by more than itself, whatever its error.
+    return jnp.minimum(squared_error / (2 * spread + 1e-18), spread).sum(1)
 
+
+def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
     def changes(block: Case, change: Array) -> Array:
-        """Of the outputs, squared and as they are, and of any entropy."""
         clean = block.clean[..., None]
-        steps = _outputs(block, clean + change) - _outputs(block, clean)
-        return jnp.concatenate([steps[:, :outputs] ** 2, steps], 1)
+        return _outputs(block, clean + change) - _outputs(block, clean)
 
     def baseline(block: Case) -> tuple[Array, Array]:
-        zeros = jnp.zeros((len(block), *shape), block.clean.dtype)
-        return zeros, zeros
+        clean = _outputs(block, block.clean)
+        return clean, jnp.zeros_like(clean)
 
-    shape = 2 * outputs + classifies, *positions
-    found = sample(
-        case, key, Statistic(changes, baseline, shape, False), QUICK, num_samples=num_samples
+    outputs, *positions = case.model.logit_shape
+    statistic = Statistic(
+        changes, baseline, (outputs + case.objective.classifies, *positions), False, Concern.OUTPUTS
     )
-    clean = case.map(lambda block: _outputs(block, block.clean))
-    square, gap, entropy_gap = jnp.split(found.mean, [outputs, 2 * outputs], 1)
-    mean, error = clean[:, :outputs] + gap, found.stderr[:, outputs : 2 * outputs]
-    variance = jnp.maximum(square - gap**2 + error**2, 0)
+    found, variance = sample(case, key, statistic, Effort(2, 1), num_samples=num_samples)
+    mean, variance = found.mean[:, :outputs], jnp.maximum(variance[:, :outputs], 0)
     entropy = information = None
-    if classifies:
+    if case.objective.classifies:
         mean = mean.clip(0, 1)
         entropy = _entropy(case, mean)[:, 0]
-        spread = mean if case.objective.activation == "softmax" else mean * (1 - mean)
-        bias = (
-            jnp.where(
-                spread > 0, jnp.minimum(error**2 / jnp.where(spread > 0, spread, 1), 2 * spread), 0
-            ).sum(1)
-            / 2
-        )
-        information = jnp.maximum(entropy + bias - (clean[:, outputs] + entropy_gap[:, 0]), 0)
+        # Tilts are there to lower the error, so that of plain masks caps it.
+        plain = 3 * variance / found.num_samples.astype(mean.dtype)
+        bias = _entropy_bias(case, mean, jnp.minimum(found.stderr[:, :outputs] ** 2, plain))
+        information = jnp.maximum(entropy + bias - found.mean[:, outputs], 0)
     mean, variance = (jnp.moveaxis(each, 1, -1) for each in (mean, variance))
     return DropoutPrediction(mean, variance, entropy, information, found.num_samples)

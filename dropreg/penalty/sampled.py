@@ -17,6 +17,7 @@ from dropreg.routes.case import Case
 from dropreg.routes.common_masks import average_given, sample_shared
 from dropreg.routes.entry import Model, check_case, run
 from dropreg.routes.sampling import sample_penalty
+from dropreg.routes.scout import Concern, run_sampled
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
@@ -78,10 +79,15 @@ def monte_carlo(
         "num_samples": check_count("num_samples", num_samples, minimum=2),
         "mesh": check_mesh(mesh),
     }
-    route: Any = sample_shared
-    if masks != "shared":
-        route, options["variance_reduction"] = sample_penalty, bool(variance_reduction)
-    estimate = replicate(run(route, case, key, tolerance, **options), options["mesh"])
+    if masks == "shared":
+        estimate = run(sample_shared, case, key, tolerance, **options)
+    elif variance_reduction:
+        estimate = run_sampled(
+            sample_penalty, case, key, tolerance, concern=Concern.MEAN_LOSS, **options
+        )
+    else:
+        estimate = run(sample_penalty, case, key, tolerance, variance_reduction=False, **options)
+    estimate = replicate(estimate, options["mesh"])
     if not is_traced(estimate.converged) and not estimate.converged:
         found = f"{estimate.mean:.6g} ± {estimate.stderr:.2g}"
         if tolerance and estimate.stderr > tolerance[1] + tolerance[0] * abs(float(estimate.mean)):
@@ -92,7 +98,8 @@ def monte_carlo(
                 stacklevel=2,
             )
         else:
-            advice = "pass rtol=" if options.get("variance_reduction") else "use the defaults"
+            searched = variance_reduction and masks != "shared"
+            advice = "pass rtol=" if searched else "use the default masks and variance_reduction"
             warn_unless(estimate.converged, found, f", or {advice}")
     return estimate
 

@@ -1,6 +1,7 @@
 """The record that every route takes."""
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,13 @@ from dropreg.models.masked import MaskedModel
 from dropreg.models.runner import Runner
 
 
+class Search(enum.IntEnum):
+    NONE = 0
+    TILTS = 1
+    # Also takes care of noise so faint that rounding would hide it.
+    FAINT = 2
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Case:
@@ -34,6 +42,7 @@ class Case:
         x: The model's inputs. Once loaded, all that masks do not change: for a head, its units.
         y, weights: As in `Targets`.
         clean: Once loaded, the logits without dropout, (n, k, *positions).
+        search: How sampling searches for rare masks, if that was settled before compiling.
     """
 
     model: MaskedModel
@@ -43,6 +52,7 @@ class Case:
     y: Any
     weights: Any
     clean: Any = None
+    search: Search | None = dataclasses.field(default=None, metadata={"static": True})
 
     def replace(self, **fields: Any) -> "Case":
         return dataclasses.replace(self, **fields)

@@ -14,8 +14,8 @@ from dropreg.core.masks import as_threefry
 from dropreg.models.sites import given_noises
 from dropreg.routes.case import Case
 from dropreg.routes.controls import loss_changes
-from dropreg.routes.draws import run_source
-from dropreg.routes.sampling import fewest_plain_masks, for_sampling, is_noisy, loss_rounding
+from dropreg.routes.draws import is_noisy, run_source
+from dropreg.routes.sampling import fewest_plain_masks, for_sampling, loss_rounding
 
 
 def _over_batch(
@@ -35,8 +35,10 @@ def _over_batch(
 
 def _tally(changes: Array, rounding: Array) -> Tally:
     squares, count = jax.lax.stop_gradient(changes - changes.mean()) ** 2, len(changes)
-    unit = jnp.asarray((count * (count - 1)) ** -0.5, changes.dtype)
-    return Tally.of(changes.mean(), unit, squares.sum(), squares.max(), rounding)
+    error, peak = (
+        jnp.sqrt(each / (count * (count - 1))) for each in (squares.sum(), squares.max())
+    )
+    return Tally(changes.mean(), error, peak, rounding, count * error**2)
 
 
 def sample_shared(
@@ -52,12 +54,13 @@ def sample_shared(
     rounds, length = even_split(num_samples, case.model.longest_run)
 
     def one_round(key: Array) -> Tally:
-        noises = run_source(case, key, length)(case, jnp.zeros(1, jnp.uint32)).plain()
+        source, seeds = run_source(case, key, length, 1)
+        noises = source(case, seeds).plain()
         return _tally(*_over_batch(case, lambda _: noises, length, mesh))
 
     zero = jnp.zeros((), case.model.dtype)
     fewest = fewest_plain_masks(case)
-    return average_rounds(as_threefry(key), one_round, zero, rounds, length, tolerance, fewest)
+    return average_rounds(as_threefry(key), one_round, zero, rounds, length, tolerance, fewest)[0]
 
 
 def average_given(case: Case, masks: dict[int, Array]) -> Estimate:

@@ -204,5 +204,7 @@ def fit_ridge(case: Case, noises: list[Array]) -> tuple[Ridge, Array]:
     variance = _dot(directions, [slope[:, None] for slope in slopes])[:, 0]
     t, steepness = _dot(slopes, noises), _dot(directions, gradients) / variance[:, None]
     t -= t.mean(1, keepdims=True)
-    bend = _BEND * (steepness * t).mean(1) / (t * t).mean(1) / 2
+    # A pilot that hardly dropped a unit has seen no curvature.
+    spread = (t * t).mean(1)
+    bend = jnp.where(spread > variance / 100, _BEND * (steepness * t).mean(1) / spread / 2, 0)
     return Ridge(slopes, bend, variance), change

@@ -53,19 +53,25 @@ class Runs:
         by_unit = self.case.by_unit.map(jnp.atleast_2d).tilted(theta)
         # Or XLA would compute each unit's threshold again for every sample.
         tilted = model.split(jax.lax.optimization_barrier(by_unit)[:, None])
-        noises = [
-            law.draw(*each) for law, *each in zip(self._laws(), self._words(), tilted, strict=True)
-        ]
+        parts = zip(self._laws(), self._words(), tilted, strict=True)
+        noises = [law.draw(*each) for law, *each in parts]
         exponents = model.project(tilts.theta, noises) - tilts.log_norm[..., None]
-        ratios = jnp.exp(jnp.minimum(exponents, 80))
-        return noises, jnp.concatenate([jnp.ones_like(ratios[:, :1]), ratios], 1)
+        return noises, jnp.exp(jnp.pad(jnp.minimum(exponents, 80), [(0, 0), (1, 0), (0, 0)]))
 
 
-def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array], Runs]:
-    """A function from some examples, and a random word for each, to one run for each."""
-    words = random_words(key, (1, length + 1, case.model.units))
+def run_source(
+    case: Case, key: Array, length: int, count: int
+) -> tuple[Callable[[Case, Array], Runs], Array]:
+    """A function from some examples, and a seed for each, to a run for each; and `count` seeds."""
+    units = case.model.units
+    seeds, words = jnp.split(random_words(key, (count + (length + 1) * units,)), [count])
+    words = words.reshape(1, length + 1, units)
     bank = case.model.split(words[:, 1:])
-    return lambda case, seeds: Runs(case, bank, hash_words(seeds[:, None] ^ words[:, 0]), length)
+
+    def runs(case: Case, seeds: Array) -> Runs:
+        return Runs(case, bank, hash_words(seeds[:, None] ^ words[:, 0]), length)
+
+    return runs, seeds
 
 
 def map_runs(
@@ -79,17 +85,20 @@ def map_runs(
     mesh: Mesh | None = None,
 ) -> Any:
     """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`."""
-    bank_key, seed_key = jax.random.split(key)
-    source = run_source(case, bank_key, length)
+    source, seeds = run_source(case, key, length, len(owners))
 
     def block(seeds: Array, owners: Array, *arrays: Any) -> Any:
         return function(source(case.take(owners), seeds), owners, *arrays)
 
     size = block_entries() // (cost * length * case.model.width)
-    return map_rows(
-        block, random_words(seed_key, owners.shape), owners, *arrays, size=size, mesh=mesh
-    )
+    return map_rows(block, seeds, owners, *arrays, size=size, mesh=mesh)
 
 
 def take(tree: Any, examples: Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[examples], tree)
+
+
+def is_noisy(case: Case) -> Array:
+    """1 for each example, or 0 if it has no noise: it adds exactly nothing, not rounding error."""
+    varies = case.unit_cumulant(2) if case.is_head else case.by_unit.drop[None]
+    return jnp.broadcast_to((varies != 0).any(1), (len(case),)).astype(case.clean.dtype)

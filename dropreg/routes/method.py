@@ -10,9 +10,11 @@ from dropreg.core.estimate import Estimate
 from dropreg.models.linear import is_linear
 from dropreg.routes import central_limit, enumeration, exact, integral
 from dropreg.routes.case import Case
+from dropreg.routes.entry import run
 from dropreg.routes.enumeration import MAX_UNITS
 from dropreg.routes.gaussian import gaussian_penalties
 from dropreg.routes.sampling import sample_penalty
+from dropreg.routes.scout import Concern, run_sampled
 from dropreg.routes.second_order import taylor_terms
 
 # Up to here, all masks are fewer than the integral's nodes times its terms.
@@ -27,9 +29,9 @@ TOO_SPREAD = (
 
 
 class Method(NamedTuple):
-    """Formulas for the penalty's terms and for the inference gaps, and the case in their form."""
+    """Formulas for the penalty's terms and for the inference gaps, and how they take a case."""
 
-    case: Case
+    form: Callable[[Case], Case]
     terms: Callable[[Case], Array]
     gaps: Callable[[Case], Array]
 
@@ -52,7 +54,7 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
 
     def on_head(terms: Callable[[Case], Array], gaps: Callable[[Case], Array]) -> Method:
         each = (partial(Case.by_position, formula=formula) for formula in (terms, gaps))
-        return Method(case.as_linear(), *each)
+        return Method(Case.as_linear, *each)
 
     if named and is_linear(case.model):
         if objective.activation == "identity":
@@ -64,9 +66,9 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
         if objective.activation in ("sigmoid", "tanh") and not (listable and units <= _NARROW):
             return on_head(integral.logistic_terms, integral.logistic_gaps)
     elif named and objective.activation == "identity" and exact.is_deep_linear(case, for_gaps):
-        return Method(case, exact.deep_linear_terms, exact.no_gaps)
+        return Method(lambda case: case, exact.deep_linear_terms, exact.no_gaps)
     if listable:
-        return Method(case.simplest(), enumeration.enumerated_terms, enumeration.enumerated_gaps)
+        return Method(Case.simplest, enumeration.enumerated_terms, enumeration.enumerated_gaps)
     if budget is not None:
         return None
     kind = "inputs" if case.is_head else "dropped units"
@@ -81,22 +83,36 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
     )
 
 
-def _exactly(method: Method) -> Array:
-    return method.case.map(lambda block: block.total(method.terms(block)))
+def _exactly(case: Case, method: Method) -> Array:
+    return method.form(case).map(lambda block: block.total(method.terms(block)))
 
 
 def best_penalty(case: Case, key: Array | None, *, num_samples: int) -> Estimate:
     """Exact if it can be within the budget, or must be for lack of a key."""
     if method := choose(case, None if key is None else num_samples):
-        return Estimate.exact(_exactly(method).mean())
+        return Estimate.exact(_exactly(case, method).mean())
     assert key is not None
     return sample_penalty(case, key, num_samples=num_samples)
+
+
+def run_within_budget(
+    route: Callable[..., Any],
+    case: Case,
+    key: Array | None,
+    num_samples: int,
+    concern: Concern,
+    **static: Any,
+) -> Any:
+    """Runs a route that calls `choose` with this budget."""
+    if key is None or choose(case, num_samples, for_gaps=concern is not Concern.MEAN_LOSS):
+        return run(route, case, key, failure=TOO_SPREAD, num_samples=num_samples, **static)
+    return run_sampled(route, case, key, concern=concern, num_samples=num_samples, **static)
 
 
 def _exact(case: Case) -> Array:
     method = choose(case, None)
     assert method is not None
-    return _exactly(method)
+    return _exactly(case, method)
 
 
 def _gaussian(case: Case, **options: Any) -> Array:

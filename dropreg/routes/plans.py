@@ -20,8 +20,6 @@ from dropreg.routes.tilts import BROAD, MILD, Tilts
 
 # A pilot can miss what a law would find, so this share of tilted runs is spread evenly.
 _EVEN_SHARE = 0.2
-# Tilted runs cost more, and must cut the variance by this factor.
-_WORTHWHILE = 1.5
 # A unit's rarer outcome must be expected this often for plain masks to do.
 _ENOUGH_EVENTS = 20
 
@@ -33,14 +31,14 @@ class Plan(NamedTuple):
         counts: Its runs under the plain law and under each tilt, (n, 1 + tilts).
         control: A function of the noise with mean 0 under the plain law.
         levels: The multiples of each law's density ratio, whose mean is 1, that are a control too.
-        scale: About the deviation of one sample. Squares are taken in this unit, and stay in range.
+        deviation: About that of one sample.
     """
 
     counts: Array
     tilts: Tilts | None = None
     control: Control | None = None
     levels: Array | None = None
-    scale: Array | None = None
+    deviation: Array | None = None
 
 
 def _count_runs(shares: Array, runs: Array) -> Array:
@@ -50,12 +48,19 @@ def _count_runs(shares: Array, runs: Array) -> Array:
     return jnp.concatenate([runs[:, None] - tilted[:, -1:], jnp.diff(tilted, axis=1, prepend=0)], 1)
 
 
+def has_unseen_outcomes(case: Case, masks: int) -> Array:
+    """Whether so many plain masks would hardly ever drop some unit, or hardly ever keep it."""
+    law = case.by_unit
+    rarer = jnp.minimum(law.keep, law.drop)
+    return ((rarer > 0) & (rarer < min(_ENOUGH_EVENTS / masks, 0.02))).any() & (not law.normal)
+
+
 def _needed(case: Case, tilts: Tilts, samples: int) -> Array:
     """Which tilts reach what so many plain masks hardly would, (n, tilts)."""
-    law, strong = case.by_unit, tilts.divergence[:, BROAD:] > MILD
-    rarer = jnp.minimum(law.keep, law.drop)
-    unseen = ((rarer > 0) & (rarer * samples < _ENOUGH_EVENTS)).any()
-    broad = (strong.any(1, keepdims=True) | unseen) & (not law.normal)
+    strong = tilts.divergence[:, BROAD:] > MILD
+    broad = (strong.any(1, keepdims=True) & (not case.by_unit.normal)) | has_unseen_outcomes(
+        case, samples
+    )
     return jnp.concatenate([jnp.repeat(broad, BROAD, 1), strong], 1)
 
 
@@ -76,10 +81,9 @@ class _Pilot(NamedTuple):
     values: Array
     ratios: Array
 
-    def moment(self, shares: Array, values: Array | None = None) -> Array:
+    def moment(self, shares: Array) -> Array:
         """The mean square of the weighted values if masks were drawn in these shares instead."""
-        values = self.values if values is None else values
-        return (values**2 / self.density(shares)).mean(-1)
+        return (self.values**2 / self.density(shares)).mean(-1)
 
     def density(self, shares: Array) -> Array:
         return (shares[..., None] * self.ratios).sum(1) + 1e-30
@@ -104,82 +108,92 @@ class _Pilot(NamedTuple):
         return jnp.linalg.solve(gram, matmul(weighted, self.values[..., None]))[..., 0]
 
 
-def piloted_plan(
-    case: Case,
-    tilts: Tilts,
-    key: Array,
-    *,
-    lengths: tuple[int, int],
-    runs_each: int,
-    thorough: bool,
-    mesh: Mesh | None,
-) -> Plan:
-    """For the change in the loss. `lengths` are those of the plain pilot run and of each tilt's."""
-    case, (plain_key, tilted_key) = jax.lax.stop_gradient(case), jax.random.split(key)
-    rows, laws = len(case), 1 + tilts.theta.shape[1]
+def controlled_plan(case: Case, key: Array, length: int, runs_each: int, mesh: Mesh | None) -> Plan:
+    """For the change in the loss: a plain pilot run fits a control, and shares out the runs."""
+    case = jax.lax.stop_gradient(case)
     waves = controls.fit_waves(case) if case.is_head and case.separable else None
 
-    def plain_run(runs: Runs, owners: Array) -> tuple[Control, tuple[Array, ...]]:
-        noises, ratios = runs.tilted(take(tilts, owners), jnp.zeros_like(owners))
+    def study(runs: Runs, owners: Array) -> tuple[Control, Array, Array]:
+        own, noises = runs.case, runs.plain()
         control: Control
         if case.is_head:
-            change = runs.case.change(noises)
-            control = take(waves, owners) or controls.fit_quadratic(runs.case, change)
+            change = own.change(noises)
+            control = take(waves, owners) or controls.fit_quadratic(own, change)
         else:
-            control, change = controls.fit_ridge(runs.case, noises)
-        return control, (loss_changes(runs.case, change), control(noises, change), ratios)
+            control, change = controls.fit_ridge(own, noises)
+        changes = loss_changes(own, change)
+        return control, changes.std(-1), (changes - control(noises, change)).std(-1)
 
-    def tilted_run(runs: Runs, owners: Array, laws: Array) -> tuple[Array, ...]:
+    examples, cost = jnp.arange(len(case)), 1 if case.is_head else 2
+    control, plain, left = map_runs(study, case, key, length, examples, cost=cost, mesh=mesh)
+    # A control that plainly adds noise, as on a loss that grows exponentially, is switched off.
+    helps = left <= 2 * jnp.maximum(plain, plain.mean()) if case.is_head else left < plain
+    deviation = jnp.where(helps, left, plain)
+    counts = allocate_runs(deviation, runs_each)[:, None]
+    return Plan(counts, None, _only_where(helps, control), None, deviation)
+
+
+def _only_where(helps: Array, control: Control) -> Control:
+    return jax.tree.map(lambda leaf: jnp.where(helps, leaf.T, 0).T, control)
+
+
+def tilted_plan(
+    case: Case,
+    plain: Plan,
+    tilts: Tilts,
+    key: Array,
+    length: int,
+    runs_each: int,
+    mesh: Mesh | None,
+) -> Plan:
+    """Extends a controlled plan: a short pilot run under each law tells what each is worth."""
+    case, control = jax.lax.stop_gradient(case), plain.control
+    rows, laws = len(case), 1 + tilts.theta.shape[1]
+    assert control is not None
+    assert plain.deviation is not None
+
+    def study(runs: Runs, owners: Array, laws: Array) -> tuple[Array, Array]:
         noises, ratios = runs.tilted(take(tilts, owners), laws)
         change = runs.case.change(noises)
-        return loss_changes(runs.case, change), take(control, owners)(noises, change), ratios
+        changes = loss_changes(runs.case, change)
+        values = jnp.stack([changes, changes - take(control, owners)(noises, change)], 1)
+        return values, ratios / ratios.mean(1, keepdims=True)
 
-    examples, places = jnp.arange(rows), jnp.arange(rows * (laws - 1))
-    cost = 1 if case.is_head else 2
-    control, plain = map_runs(
-        plain_run, case, plain_key, lengths[0], examples, cost=cost, mesh=mesh
+    cells = jnp.divmod(jnp.arange(rows * laws), laws)
+    values, ratios = (
+        jnp.moveaxis(each.reshape(rows, laws, -1, length), 1, 2).reshape(rows, -1, laws * length)
+        for each in map_runs(study, case, key, length, *cells, mesh=mesh)
     )
-    owners, tilted_laws = places // (laws - 1), 1 + places % (laws - 1)
-    tilted = map_runs(tilted_run, case, tilted_key, lengths[1], owners, tilted_laws, mesh=mesh)
-
-    def joined(plain: Array, tilted: Array) -> Array:
-        tilted = jnp.moveaxis(tilted.reshape(rows, laws - 1, *tilted.shape[1:]), 1, -2)
-        return jnp.concatenate([plain, tilted.reshape(*plain.shape[:-1], -1)], -1)
-
-    changes, controlled, ratios = map(joined, plain, tilted)
-    drawn = jnp.array([lengths[0]] + [lengths[1]] * (laws - 1), ratios.dtype) / changes.shape[-1]
-    ratios /= (drawn[None, :, None] * ratios).sum(1, keepdims=True)
-
-    def centred(values: Array) -> tuple[Array, Array, Array]:
-        """Their level on plain masks, and the weighted rest in units of its largest, and that."""
-        level = values[:, : lengths[0]].mean(1, keepdims=True)
-        rest = jnp.where(ratios[:, 0] > 0, (values - level) * ratios[:, 0], 0)
-        size = jnp.abs(rest).max(1, keepdims=True) + 1e-36
-        return level, rest / size, size
-
-    # A control that adds noise, as one that was fitted to a rare mask does, is switched off.
-    without, with_control = centred(changes), centred(changes - controlled)
-    spreads = [size[:, 0] * rest.std(1) for _, rest, size in (without, with_control)]
-    helps = (spreads[1] < spreads[0]) & ~is_faint(case)
-    control = jax.tree.map(lambda leaf: jnp.where(helps, leaf.T, 0).T, control)
+    # Without the control and with it: their levels, and the weighted rest in units of its largest.
+    weights = ratios[:, :1]
+    level = (values * weights).sum(-1, keepdims=True) / weights.sum(-1, keepdims=True)
+    rest = (values - level) * weights
+    size = jnp.abs(rest).max(-1, keepdims=True) + 1e-36
+    spread = size[..., 0] * (rest / size).std(-1)
+    # A control that was fitted to a rare mask adds noise to all the others. Under faint noise,
+    # the rounding of waves would be as large as the penalty.
+    helps = (spread[:, 1] < spread[:, 0]) & (
+        (faintness(case) == 1) | (not isinstance(control, controls.Waves))
+    )
     level, rest, size = (
-        jnp.where(helps[:, None], *pair) for pair in zip(with_control, without, strict=True)
+        jnp.where(helps[:, None], each[:, 1], each[:, 0]) for each in (level, rest / size, size)
     )
 
-    pilot, only_plain = _Pilot(rest, ratios), jax.nn.one_hot(0 * examples, laws, dtype=rest.dtype)
+    pilot = _Pilot(jnp.nan_to_num(rest), ratios)
     shares = (1 - _EVEN_SHARE) * pilot.best_shares() + _EVEN_SHARE / laws
-    tilting = pilot.moment(only_plain) > _WORTHWHILE * pilot.moment(shares)
-    if thorough:
-        tilting |= _needed(case, tilts, runs_each * lengths[0]).any(1)
-    shares = jnp.where(tilting[:, None], shares, only_plain)
     deviation = size[:, 0] * jnp.sqrt(pilot.moment(shares))
-    counts = _count_runs(shares, allocate_runs(deviation, runs_each))
-    levels = size * pilot.levels(
-        counts.astype(rest.dtype) / counts.sum(1, keepdims=True).astype(rest.dtype)
+    runs = allocate_runs(
+        jnp.maximum(deviation, jnp.minimum(plain.deviation / 2, 2 * deviation)), runs_each
     )
-    levels = jnp.nan_to_num(CONTROL_STRENGTH * (levels + level * only_plain), posinf=0, neginf=0)
+    counts = _count_runs(shares, runs)
+    levels = size * pilot.levels(counts.astype(rest.dtype) / runs[:, None].astype(rest.dtype))
+    levels = CONTROL_STRENGTH * levels.at[:, :1].add(level)
     return Plan(
-        counts, tilts, control, levels, jnp.where(deviation < jnp.inf, deviation + 1e-30, 1)
+        counts,
+        tilts,
+        _only_where(helps, control),
+        jnp.where(jnp.isfinite(levels), levels, 0),
+        deviation,
     )
 
 
@@ -188,7 +202,3 @@ def faintness(case: Case) -> Array:
     law = jax.lax.stop_gradient(case.by_unit)
     most = law.variance.max() / float(jnp.finfo(case.model.dtype).eps) ** 0.5
     return jnp.where((most > 0) & (not law.normal), jnp.minimum(most, 1), 1)
-
-
-def is_faint(case: Case) -> Array:
-    return faintness(case) < 1

@@ -11,16 +11,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from dropreg.core.blocks import even_split
+from dropreg.core.blocks import ceil_div, even_split
 from dropreg.core.checks import poison
 from dropreg.core.devices import block_entries
 from dropreg.core.estimate import Estimate, Tally, Tolerance, average_rounds
 from dropreg.core.masks import as_threefry
+from dropreg.core.numerics import safe_sqrt
+from dropreg.models.linear import is_linear
 from dropreg.routes import plans
-from dropreg.routes.case import Case
+from dropreg.routes.case import Case, Search
 from dropreg.routes.controls import Waves, control_entries, loss_changes
-from dropreg.routes.draws import Runs, map_runs, take
+from dropreg.routes.draws import Runs, is_noisy, map_runs, take
 from dropreg.routes.plans import Plan
+from dropreg.routes.scout import Concern, must_search
 from dropreg.routes.tilts import BROAD, count_margins, find_tilts
 
 _SAMPLES_IN_A_ROUND = 2048
@@ -48,23 +51,21 @@ class Statistic(NamedTuple):
     baseline: Callable[[Case], tuple[Array, Array]]
     shape: tuple[int, ...]
     pooled: bool
+    concern: Concern
 
 
 class Effort(NamedTuple):
-    """How hard to look for rare masks.
+    """How hard to work, if rare masks must be searched for.
 
     Attributes:
-        margins: The most margins that get a tilt. With none, all masks are plain.
-        passes: Through a network, to find each tilt.
-        pilot: The masks that a pilot draws under each tilt, or 0 for no pilot. It needs the loss.
+        margins: The most tilts that follow a margin.
+        passes: Through a network, to find each.
+        pilot: The masks that a pilot draws under each law, or 0 for no pilot. It needs the loss.
     """
 
     margins: int
     passes: int
     pilot: int = 0
-
-
-PLAIN, QUICK, THOROUGH = Effort(0, 0), Effort(3, 2), Effort(18, 4)
 
 
 @jax.custom_jvp
@@ -84,12 +85,6 @@ def for_sampling(case: Case) -> Case:
     return case.replace(noise=jax.tree.map(_without_gradient, case.noise)).simplest()
 
 
-def is_noisy(case: Case) -> Array:
-    """1 for each example, or 0 if it has no noise: it adds exactly nothing, not rounding error."""
-    varies = case.unit_cumulant(2) if case.is_head else case.by_unit.drop[None]
-    return jnp.broadcast_to((varies != 0).any(1), (len(case),)).astype(case.clean.dtype)
-
-
 def fewest_plain_masks(case: Case) -> Array:
     """That it takes to show the noise at all, where keep is near 0 or 1."""
     law = jax.lax.stop_gradient(case.by_unit)
@@ -103,51 +98,39 @@ def fewest_plain_masks(case: Case) -> Array:
     return jnp.where((chance < 1) & (not law.normal), _ENOUGH_EVENTS / chance, 0)
 
 
-def _weighted_values(
+def _samples(
     statistic: Statistic, plan: Plan, runs: Runs, owners: Array, laws: Array
-) -> Array:
-    """Samples whose mean over an example's runs is unbiased, (runs, *shape, samples)."""
-    case, counts = runs.case, plan.counts[owners]
+) -> tuple[Array, Array, Array]:
+    """Samples that are unbiased over an example's runs: of the statistic, its square, and 1."""
+    case, model = runs.case, runs.case.model
+    weights = jnp.ones((len(owners), 1), model.dtype)
+    level: Any = 0
     if plan.tilts is None:
-        return statistic.change(case, case.change(runs.plain()))
-    ones = jnp.ones((len(owners), runs.length), case.model.dtype)
-    levels = 0 * ones[:, :1] if plan.levels is None else plan.levels[owners]
-
-    def plain() -> tuple[list[Array], Array, Array, Array]:
-        return runs.plain(), ones, 0 * ones, ones
-
-    def tilted() -> tuple[list[Array], Array, Array, Array]:
+        noises = runs.plain()
+    else:
         noises, ratios = runs.tilted(take(plan.tilts, owners), laws)
-        shares = counts.astype(ones.dtype) / counts.sum(1, keepdims=True).astype(ones.dtype)
-        weights = 1 / (shares[..., None] * ratios).sum(1)
-        level = (levels[..., None] * (ratios * weights[:, None] - 1)).sum(1)
-        return noises, weights, level, ones
-
-    def faint() -> tuple[list[Array], Array, Array, Array]:
-        # The change under a mask that drops nothing would be lost in rounding. It is linear, so it
-        # is measured further out and scaled back.
-        noises, weights, level, _ = tilted()
-        whole = case.model.project(
-            jnp.ones((1, 1, case.model.units), ones.dtype),
-            [jnp.minimum(each, 0) for each in noises],
-        )
-        shrink = jnp.where(whole[:, 0] == 0, plans.faintness(case), 1)
-        stretch = case.model.split(
-            jnp.broadcast_to(1 / shrink[..., None], (*ones.shape, case.model.units))
-        )
-        return list(map(jnp.multiply, noises, stretch)), weights, level, shrink
-
-    kind = jnp.where(plans.is_faint(case), 2, counts[:, 1:].any().astype(int))
-    noises, weights, level, shrink = jax.lax.stop_gradient(
-        jax.lax.switch(kind, [plain, tilted, faint])
-    )
-    change = case.change(noises)
-    values = statistic.change(case, change)
+        counts = plan.counts[owners].astype(model.dtype)
+        weights = counts.sum(1, keepdims=True) / (counts[..., None] * ratios).sum(1)
+        if plan.levels is not None:
+            level = (plan.levels[owners, :, None] * (ratios * weights[:, None] - 1)).sum(1)
+    weights = weights.reshape(len(owners), *(1,) * len(statistic.shape), -1)
+    if case.search == Search.FAINT:
+        # Near a keep of 1, a mask that drops nothing moves the logits by less than their rounding
+        # error. That change is linear, so it is measured further out and scaled back.
+        ones = jnp.ones((len(owners), 1, model.units), model.dtype)
+        whole = model.project(ones, noises) > case.by_unit.variance.sum() - 0.5
+        shrink = jnp.where(whole, plans.faintness(case), 1)
+        change = case.change(list(map(jnp.multiply, noises, model.split(ones / shrink.mT))))
+        values = statistic.change(case, change) * shrink.reshape(weights.shape)
+        change *= shrink.reshape(len(owners), *(1,) * len(model.logit_shape), -1)
+    else:
+        change = case.change(noises)
+        values = statistic.change(case, change)
+    squares = weights * values**2
     if plan.control is not None:
         # The controls have mean zero, so the gradient is unbiased without them.
         values -= take(plan.control, owners)(noises, jax.lax.stop_gradient(change))
-    spread = (slice(None), *(None,) * len(statistic.shape))
-    return values * (weights * shrink)[spread] - level[spread]
+    return values * weights - level, squares, weights
 
 
 class _Group(NamedTuple):
@@ -165,88 +148,95 @@ def _draw(
     """One round, for each example."""
     case, plan = group.case, group.plan
     rows, spread = len(case), (slice(None), *(None,) * len(statistic.shape))
-    scale = jnp.ones(rows, case.model.dtype) if plan.scale is None else plan.scale
+    # In this unit, squares stay in range.
+    scale = jnp.ones(rows, case.model.dtype)
+    if plan.deviation is not None:
+        scale = jnp.where(jnp.isfinite(plan.deviation), plan.deviation + 1e-14, scale)
     cells = jnp.repeat(
         jnp.arange(plan.counts.size), plan.counts.ravel(), total_repeat_length=rows * runs_each
     )
     owners, laws = jnp.divmod(cells, plan.counts.shape[1])
 
     def block(runs: Runs, owners: Array, laws: Array) -> tuple[Array, ...]:
-        values = _weighted_values(statistic, plan, runs, owners, laws)
+        values, raw_squares, weights = _samples(statistic, plan, runs, owners, laws)
         chex.assert_shape(values, (len(owners), *statistic.shape, length))
         mean = values.mean(-1)
         squares = ((values - mean[..., None]) / scale[owners][spread][..., None]) ** 2
-        return mean, squares.sum(-1), squares.max(-1)
+        return mean, raw_squares.mean(-1), weights.mean(-1), squares.sum(-1), squares.max(-1)
 
-    means, squares, peaks = map_runs(block, case, key, length, owners, laws, mesh=mesh)
-    by_example: dict[str, Any] = {
-        "segment_ids": owners,
-        "num_segments": rows,
-        "indices_are_sorted": True,
-    }
-    noisy = is_noisy(case)
-    share = (noisy / plan.counts.sum(1).astype(noisy.dtype))[spread]
-    unit = share * scale[spread] / math.sqrt(length * (length - 1))
-    return Tally.of(
-        group.offset + share * jax.ops.segment_sum(means, **by_example),
-        unit,
-        jax.ops.segment_sum(squares, **by_example),
-        jax.ops.segment_max(peaks, **by_example),
-        noisy[spread] * group.rounding,
+    *sums, peaks = map_runs(block, case, key, length, owners, laws, mesh=mesh)
+    by_example: dict[str, Any] = {"num_segments": rows, "indices_are_sorted": True}
+    total, square, mass, squares = (
+        jax.ops.segment_sum(each, owners, **by_example) for each in sums
+    )
+    noisy, runs = is_noisy(case)[spread], plan.counts.sum(1).astype(total.dtype)[spread]
+    unit = noisy * scale[spread] / (runs * math.sqrt(length * (length - 1)))
+    peak = unit * safe_sqrt(jax.ops.segment_max(peaks, owners, **by_example))
+    variance = (square / mass - (total / mass) ** 2) / (1 - 1 / (runs * length))
+    # A prediction must be a mean of outputs. Any other estimate must have no bias.
+    mean = total / (mass if statistic.concern is Concern.OUTPUTS else runs)
+    return Tally(
+        group.offset + noisy * mean,
+        unit * safe_sqrt(squares),
+        peak,
+        noisy * group.rounding,
+        noisy * variance,
     )
 
 
-def sample(
+def _average(
     case: Case,
     key: Array,
     statistic: Statistic,
     effort: Effort,
-    tolerance: Tolerance | None = None,
+    tolerance: Tolerance | None,
+    how: Search,
     *,
     num_samples: int,
-    of_loss: bool = False,
-    mesh: Mesh | None = None,
-) -> Estimate:
-    """The mean of a statistic over masks, with its standard error."""
-    case, (plan_key, key) = for_sampling(case), jax.random.split(as_threefry(key))
+    mesh: Mesh | None,
+) -> tuple[Estimate, Array]:
+    case, search = case.replace(search=how), how > Search.NONE
     model, entries = case.model, math.prod(statistic.shape)
-    margins = count_margins(case, effort.margins, of_loss)
-    laws = 1 + BROAD + margins if effort.margins else 1
+    of_loss = statistic.concern is Concern.MEAN_LOSS
+    (plan_key, key), margins = jax.random.split(key), count_margins(case, effort.margins, of_loss)
+    laws = 1 + BROAD + margins if search else 1
 
-    # Every law needs a run, unless a pilot moves runs to the examples that need them.
     in_a_round = min(num_samples, _SAMPLES_IN_A_ROUND // (1 if tolerance is None else 2))
-    fewest_runs = 1 if laws == 1 else 4 if effort.pilot and len(case) > _FEW_EXAMPLES else 2 * laws
-    longest = model.longest_run * (2 if laws == 1 else 1)
-    count, length = even_split(num_samples, min(longest, max(in_a_round // fewest_runs, 8)))
+    pilot_length = min(model.longest_run, max(num_samples // 4, model.shortest_run))
+    longest = pilot_length if effort.pilot else 2 * model.longest_run
+    if search and not (effort.pilot and len(case) > _FEW_EXAMPLES):
+        # Every law needs a run, unless a pilot moves runs to the examples that need them.
+        longest = min(longest, max(in_a_round // (2 * laws), min(in_a_round // laws, 20), 8))
+    count, length = even_split(num_samples, longest)
     rounds, runs_each = even_split(
-        count, min(in_a_round // length + 1, max(block_entries() // entries, laws))
+        count, min(ceil_div(in_a_round, length), max(block_entries() // entries, laws))
     )
-    held = model.held(length) + runs_each * entries + laws * model.units
+    held = (
+        model.held(length)
+        + runs_each * entries
+        + search * laws * (model.units + laws * effort.pilot)
+    )
     size = (
-        _BLOCKS_IN_A_GROUP
-        * block_entries()
-        // (held + bool(effort.pilot) * (control_entries(case) + 256 * laws))
+        _BLOCKS_IN_A_GROUP * block_entries() // (held + bool(effort.pilot) * control_entries(case))
     )
 
     def start(case: Case, key: Array) -> _Group:
-        offset, rounding = statistic.baseline(case)
-        if laws == 1:
-            return _Group(case, Plan(jnp.full((len(case), 1), runs_each)), offset, rounding)
-        tilts = find_tilts(case, margins, effort.passes, of_loss)
-        if not effort.pilot:
-            plan = plans.even_plan(case, tilts, runs_each, num_samples)
-        else:
-            lengths = (
-                min(model.longest_run, max(num_samples // 4, model.shortest_run)),
-                effort.pilot,
+        (offset, rounding), keys = statistic.baseline(case), jax.random.split(key)
+        plan = Plan(jnp.full((len(case), 1), runs_each))
+        if effort.pilot:
+            plan = plans.controlled_plan(case, keys[0], pilot_length, runs_each, mesh)
+        if search:
+            tilts, rounding = (
+                find_tilts(case, margins, effort.passes, of_loss),
+                rounding * plans.faintness(case),
             )
-            thorough = effort.margins == THOROUGH.margins
-            plan = plans.piloted_plan(
-                case, tilts, key, lengths=lengths, runs_each=runs_each, thorough=thorough, mesh=mesh
-            )
+            if effort.pilot:
+                plan = plans.tilted_plan(case, plan, tilts, keys[1], effort.pilot, runs_each, mesh)
+            else:
+                plan = plans.even_plan(case, tilts, runs_each, num_samples)
         if isinstance(plan.control, Waves):
             rounding += _eps(case) * jnp.abs(plan.control.coefficients).sum((1, 2))
-        return _Group(case, plan, offset, rounding * plans.faintness(case))
+        return _Group(case, plan, offset, rounding)
 
     draw = partial(_draw, statistic, length=length, runs_each=runs_each, mesh=mesh)
     # If one group holds all examples, its plan serves every round.
@@ -263,12 +253,29 @@ def sample(
             found = poison(draw(whole, key), jnp.isfinite(whole.case.weights).all())
         return found.pooled() if statistic.pooled else found
 
-    zero = jnp.zeros(
-        statistic.shape if statistic.pooled else (len(case), *statistic.shape), model.dtype
-    )
-    tilting = min(laws, runs_each) > BROAD
-    fewest = 0 if tilting else fewest_plain_masks(case) / (len(case) if statistic.pooled else 1)
+    copies = len(case) if statistic.pooled else 1
+    fewest = 0 if min(laws, runs_each) > BROAD else fewest_plain_masks(case) / copies
+    zero = jnp.zeros((len(case), *statistic.shape)[statistic.pooled :], model.dtype)
     return average_rounds(key, one_round, zero, rounds, runs_each * length, tolerance, fewest)
+
+
+def sample(
+    case: Case,
+    key: Array,
+    statistic: Statistic,
+    effort: Effort,
+    tolerance: Tolerance | None = None,
+    *,
+    num_samples: int,
+    mesh: Mesh | None = None,
+) -> tuple[Estimate, Array]:
+    """The mean of a statistic over masks, and each example's variance unless it is pooled."""
+    arguments = for_sampling(case), as_threefry(key), statistic, effort, tolerance
+    average = partial(_average, *arguments, num_samples=num_samples, mesh=mesh)
+    if case.search is not None:
+        return average(case.search)
+    search = must_search(case, key, num_samples, statistic.concern)
+    return jax.lax.cond(search > 0, partial(average, Search.FAINT), partial(average, Search.NONE))
 
 
 def _eps(case: Case) -> float:
@@ -284,7 +291,13 @@ def loss_rounding(case: Case) -> Array:
     return _eps(case) * (jnp.abs(case.losses(case.clean)) + moved)
 
 
-_LOSS = Statistic(loss_changes, lambda case: (0 * is_noisy(case), loss_rounding(case)), (), True)
+_LOSS = Statistic(
+    loss_changes,
+    lambda case: (0 * is_noisy(case), loss_rounding(case)),
+    (),
+    True,
+    Concern.MEAN_LOSS,
+)
 
 
 def sample_penalty(
@@ -296,10 +309,10 @@ def sample_penalty(
     variance_reduction: bool = True,
     mesh: Mesh | None = None,
 ) -> Estimate:
-    case, few = case.simplest(), len(case) <= _FEW_EXAMPLES
-    effort = PLAIN if not variance_reduction else THOROUGH if few else QUICK
-    if variance_reduction and (case.is_head or num_samples >= _PILOT_NEEDS):
-        effort = effort._replace(pilot=16 if few or case.is_head else 8)
-    options: dict[str, Any] = {"num_samples": num_samples, "of_loss": True, "mesh": mesh}
-    estimate = sample(case, key, _LOSS, effort, tolerance, **options)
+    effort = Effort(18, 4, 16) if len(case) <= _FEW_EXAMPLES else Effort(3, 2, 8)
+    if not variance_reduction:
+        case, effort = case.replace(search=Search.NONE), effort._replace(pilot=0)
+    elif num_samples < _PILOT_NEEDS and not is_linear(case.model):
+        effort = Effort(2, 2)
+    estimate, _ = sample(case, key, _LOSS, effort, tolerance, num_samples=num_samples, mesh=mesh)
     return estimate._replace(stderr=jax.lax.stop_gradient(estimate.stderr))

@@ -3,6 +3,7 @@
 A tilt θ weighs each mask by exp(θ·(ξ − 1)). The method is derived in theory/monte-carlo.md.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -76,7 +77,10 @@ def count_margins(case: Case, most: int, of_loss: bool) -> int:
 def _margins(case: Case, z: Array, of_loss: bool) -> Array:
     """(n, logits, samples): negative without dropout, and 0 where a prediction flips."""
     clean = case.clean[..., None]
-    if _compares_outputs(case, of_loss):
+    if _compares_outputs(case, of_loss) and not of_loss:
+        # A probability is large only where its class beats all the others.
+        z = jax.nn.log_softmax(z, axis=1) + math.log(2)
+    elif _compares_outputs(case, of_loss):
         z -= jnp.where(jax.nn.one_hot(clean.argmax(1), z.shape[1], dtype=bool, axis=1), z, 0).sum(
             1, keepdims=True
         )
@@ -157,10 +161,11 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         return _to_boundary(law, slopes, offsets, steepness), slopes
 
     zeros = jnp.zeros((len(case), count, model.units), model.dtype)
-    if case.is_head:
-        return improve(0, (zeros, zeros))[0]
-    theta = jax.lax.fori_loop(0, passes, improve, (zeros, zeros))[0]
-    if law.normal:
+    if passes == 1 or (case.is_head and of_loss):
+        theta = improve(0, (zeros, zeros))[0]
+    else:
+        theta = jax.lax.fori_loop(0, passes, improve, (zeros, zeros))[0]
+    if law.normal or case.is_head:
         return theta
     # The linear model is only a guide, so no unit is made certain to drop, or to stay.
     least = jnp.minimum(jnp.log(law.variance / _LARGEST_ODDS), 0).clip(-_LARGEST_STEP)

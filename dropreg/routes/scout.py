@@ -1,0 +1,81 @@
+"""A few plain masks, which are not averaged, tell whether rare ones must be searched for."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core.checks import is_traced
+from dropreg.core.masks import as_threefry
+from dropreg.routes.case import Case, Search
+from dropreg.routes.controls import loss_changes
+from dropreg.routes.draws import Runs, is_noisy, map_runs
+from dropreg.routes.entry import run
+from dropreg.routes.plans import faintness, has_unseen_outcomes
+
+_LENGTH, _MOST_ROWS = 32, 256
+# Tails are heavy where one mask of a run carries more of its variance than this.
+_HEAVY = 0.45
+# A loss that varies less is a confident one, beside which one flipped prediction is large.
+_CALM = 0.02
+
+
+class Concern(enum.Enum):
+    """What must come out right."""
+
+    MEAN_LOSS = enum.auto()
+    # Those that vary most, as in a mean over examples.
+    OUTPUTS = enum.auto()
+    EVERY_OUTPUT = enum.auto()
+
+
+def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> Array:
+    """A `Search`, from a sixteenth as many masks as will be drawn, or fewer."""
+    case, total, of_loss = jax.lax.stop_gradient(case), len(case), concern is Concern.MEAN_LOSS
+    count = min(max(total * num_samples // (16 * _LENGTH), 1), _MOST_ROWS)
+    rows = np.linspace(0, total - 1, min(count, total)).astype(int)
+    case = case.take(rows).simplest().load()
+
+    def moments(runs: Runs, _: Array) -> tuple[Array, Array, Array]:
+        own, change = runs.case, runs.case.change(runs.plain())
+        values = (
+            loss_changes(own, change) if of_loss else own.outputs(own.clean[..., None] + change)
+        )
+        squares = (values - values.mean(-1, keepdims=True)) ** 2
+        return squares.sum(-1), squares.max(-1), (squares**2).sum(-1)
+
+    owners, masks = np.arange(count) % len(rows), count * _LENGTH
+    second, peak, fourth = map_runs(moments, case, as_threefry(key), _LENGTH, jnp.asarray(owners))
+    # How many masks carry the variance; NaN if its square underflows.
+    carriers = second.sum() ** 2 / fourth.sum()
+    needed = ~(carriers > min(30, masks / 16)) | (peak.sum() > _HEAVY * second.sum())
+    if of_loss:
+        needed |= second.sum() < masks * _CALM**2
+    elif concern is Concern.EVERY_OUTPUT:
+        needed |= (peak >= 0.6 * second).mean() > 0.05
+    needed &= is_noisy(case).any()
+    needed |= has_unseen_outcomes(case, num_samples * (total if of_loss else 1))
+    return jnp.where(faintness(case) < 1, Search.FAINT, needed.astype(int))
+
+
+_must_search = jax.jit(must_search, static_argnums=(2, 3))
+
+
+def run_sampled(
+    route: Callable[..., Any],
+    case: Case,
+    key: Array,
+    *traced: Any,
+    concern: Concern,
+    num_samples: int,
+    **static: Any,
+) -> Any:
+    """Like `run`. Where the scout's answer can be had first, only one sampler is compiled."""
+    if not any(map(is_traced, jax.tree.leaves((case, key)))):
+        search = _must_search(case, key, num_samples, concern)
+        case = case if is_traced(search) else case.replace(search=Search(int(search)))
+    return run(route, case, key, *traced, num_samples=num_samples, **static)

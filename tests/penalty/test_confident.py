@@ -1,0 +1,156 @@
+"""Error bars on trained, confident models, where a few rare masks carry the penalty."""
+
+import itertools
+from functools import cache, partial
+
+import jax
+import numpy as np
+import oracles
+import pytest
+from scipy import special
+from sklearn.datasets import load_wine
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
+
+import dropreg
+from dropreg import penalty
+
+KEY = jax.random.key(0)
+KEYS = jax.random.split(KEY, 200)
+X, Y = load_wine(return_X_y=True)
+X, Y = scale(X).astype("f")[::-3], Y[::-3]
+MASKS = np.array(list(itertools.product([0, 1], repeat=16)))
+
+
+@cache
+def network():
+    options = {"optimizer": "adam", "learning_rate": 0.02, "epochs": 300}
+    regularizer = dropreg.Regularizer(keep=0.95)
+    return dropreg.fit(KEY, dropreg.MLP((8, 8), 3), X, Y, regularizer=regularizer, **options)
+
+
+@pytest.fixture(autouse=True)
+def _trained_before_any_tracing():
+    network()
+
+
+def over_masks(function, rows, keep):
+    """The mean of a function of the network's log-probabilities, and its clean value."""
+    layers = [network().variables["params"][name] for name in ("hidden_0", "hidden_1", "output")]
+
+    def value(xi):
+        h = X[rows].astype(float)
+        for layer, part in zip(layers, np.split(xi[:, None], 2, -1), strict=False):
+            h = part * np.maximum(h @ layer["kernel"] + layer["bias"], 0)
+        return function(special.log_softmax(h @ layers[2]["kernel"] + layers[2]["bias"], -1))
+
+    chance = np.where(MASKS, keep, 1 - keep).prod(1)
+    return np.tensordot(chance, value(MASKS / keep), 1), value(np.ones((1, 16)))[0]
+
+
+def true_penalty(rows, keep):
+    noisy, clean = over_masks(lambda log_p: -(np.eye(3)[Y[rows]] * log_p).sum(-1), rows, keep)
+    return (noisy - clean).mean()
+
+
+def repeated(function):
+    return jax.jit(lambda *arguments: jax.lax.map(lambda key: function(key, *arguments), KEYS))
+
+
+def coverage(mean, stderr, truth):
+    errors = np.asarray(mean, float) - truth
+    return np.mean(np.abs(errors) < 1.96 * stderr, 0)
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [(1, {}), (1, {"rtol": 0.03, "num_samples": 2**14}), (40, {"num_samples": 256})], ids=str
+)
+def test_a_networks_intervals_cover_and_are_unbiased(size, options):
+    def estimate(key, x, y, keep):
+        return penalty.monte_carlo(key, network(), x, y, keep=keep, **options)
+
+    job, covered, doubted = repeated(estimate), [], []
+    for start, keep in zip(range(0, 20, 4), [0.5, 0.8, 0.95, 0.99, 0.99], strict=True):
+        rows = slice(start, start + size)
+        found, truth = job(X[rows], Y[rows], keep), true_penalty(rows, keep)
+        covered.append(coverage(found.mean, found.stderr, truth))
+        doubted.append(1 - found.converged.mean())
+        if "rtol" not in options:
+            assert abs(found.mean.mean() - truth) < 4.5 * found.mean.std() / len(KEYS) ** 0.5
+    assert min(covered) > 0.8
+    assert 0.92 < np.mean(covered) < 0.985
+    assert np.mean(doubted) < 0.05
+
+
+def test_plain_sampling_fails_on_those_rows_and_mostly_says_so():
+    def estimate(key):
+        return penalty.monte_carlo(
+            key, network(), X[:1], Y[:1], keep=0.99, variance_reduction=False
+        )
+
+    found = repeated(estimate)()
+    assert coverage(found.mean, found.stderr, true_penalty(slice(1), 0.99)) < 0.7
+    assert found.converged.mean() < 0.5
+
+
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid", "exp"])
+def test_a_heads_intervals_cover(activation):
+    labels = Y if activation == "softmax" else Y == 1
+    fitted = LogisticRegression(C=100, max_iter=1000).fit(X, labels)
+    loss, factor = ("poisson", 0.5) if activation == "exp" else ("cross_entropy", 1)
+    head = dropreg.Head(factor * fitted.coef_.T, factor * fitted.intercept_, activation, loss)
+    y = np.eye(3)[Y] if activation == "softmax" else 1.0 * labels[:, None]
+    job = repeated(lambda key, x, y, keep: penalty.monte_carlo(key, head, x, y, keep=keep))
+    covered = []
+    for row, keep in zip(range(0, 60, 10), [0.5, 0.9, 0.99] * 2, strict=True):
+        case = X[row : row + 1], y[row : row + 1]
+        covered.append(coverage(*job(*case, keep)[:2], oracles.penalty(head, *case, keep)))
+    assert min(covered) > 0.8
+    assert np.mean(covered) > 0.92
+
+
+def test_the_gaps_and_the_table_search_too():
+    rows, keep = slice(0, 60, 20), 0.97
+    noisy, clean = over_masks(np.exp, rows, keep)
+    gaps = repeated(lambda key: dropreg.inference_gap(network(), X[rows], keep=keep, key=key))()
+    assert coverage(gaps.gap, gaps.stderr, noisy - clean).min() > 0.8
+
+    truth, arguments = true_penalty(rows, keep), (network(), X[rows], Y[rows])
+    split = dropreg.l2_gap(*arguments, keep=keep, key=KEY)
+    for found in split, dropreg.by_layer(KEY, *arguments, keep=keep).total:
+        assert abs(found.penalty - truth) < 4 * found.stderr < 0.4 * truth
+
+
+@pytest.mark.parametrize("keep", [0.8, 0.97])
+def test_mutual_information_and_variance_are_unbiased_at_a_hundred_samples(keep):
+    rows = slice(0, 60, 2)
+    mean, _ = over_masks(np.exp, rows, keep)
+    entropy, _ = over_masks(lambda log_p: -(np.exp(log_p) * log_p).sum(-1), rows, keep)
+    variance, _ = over_masks(lambda log_p: (np.exp(log_p) - mean) ** 2, rows, keep)
+    found = repeated(lambda key: dropreg.mc_dropout(key, network(), X[rows], keep=keep))()
+    information = special.entr(mean).sum(1) - entropy
+    assert found.mutual_information.mean() == pytest.approx(information.mean(), rel=0.03)
+    assert found.variance.mean() == pytest.approx(variance.mean(), rel=0.05)
+    np.testing.assert_allclose(found.mean.sum(-1), 1, atol=0.01)
+
+
+def test_the_search_is_the_same_eagerly_under_vmap_and_on_a_mesh():
+    estimate = partial(penalty.monte_carlo, KEY, network(), X[:2], Y[:2])
+    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices("cpu"))
+    eager = estimate(keep=0.97)
+    batched = jax.vmap(lambda keep: estimate(keep=keep))(np.array([0.97, 0.6]))
+    for other in batched.mean[0], estimate(keep=0.97, mesh=mesh).mean:
+        assert abs(other - eager.mean) < 0.2 * eager.stderr
+
+
+def test_the_gradient_under_tilts_is_unbiased():
+    head, x, y = oracles.random_case(("softmax", "cross_entropy"), rows=1, width=8, scale=3)
+    head = dropreg.Head(head.kernel, head.bias + 14 * y[0], "softmax", "cross_entropy")
+    sampled = jax.grad(
+        lambda head: penalty.monte_carlo(KEY, head, x, y, keep=0.9, num_samples=2**15).mean
+    )
+    expected = jax.grad(penalty.exact)(head, x, y, keep=0.9).kernel
+    assert 0 < abs(expected).max() < 1e-2
+    np.testing.assert_allclose(
+        sampled(head).kernel, expected, atol=0.05 * float(abs(expected).max())
+    )
