@@ -95,12 +95,13 @@ def mean_and_variance(values: Array) -> tuple[Array, Array]:
     return values.mean(-1), values.var(-1, ddof=1) / values.shape[-1]
 
 
-def allocate_runs(deviation: Array, runs_each: int) -> Array:
+def allocate_runs(deviation: Array, runs_each: int, fewest: int = 1) -> Array:
     """How many runs each example gets.
 
-    A quarter are spread evenly, and the rest in proportion to the examples' deviations.
+    A quarter are spread evenly, or the `fewest` that each needs, and the rest in proportion to the
+    examples' deviations.
     """
-    even = max(runs_each // 4, 1)
+    even = max(runs_each // 4, fewest)
     spare = (runs_each - even) * len(deviation)
     # A pilot can miss an example's rare large losses, so no example counts as wholly quiet.
     weight = jnp.where(jnp.isfinite(deviation), deviation, 0)
@@ -117,11 +118,10 @@ def average_rounds(
     samples: int,
     tolerance: Tolerance | None = None,
     fewest: Array | int = 0,
-) -> tuple[Estimate, Array]:
+) -> tuple[Estimate, Tally]:
     """Averages independent rounds of so many samples, or stops once it meets the tolerance.
 
     `zero` has the shape and type of a round's mean. Under `fewest` samples vouch for nothing.
-    Also gives the statistic's variance.
     """
 
     def add_round(state: tuple[Array, Tally]) -> tuple[Array, Tally]:
@@ -154,4 +154,4 @@ def average_rounds(
         state = jax.lax.fori_loop(0, rounds, lambda _, state: add_round(state), state)
     else:
         state = jax.lax.while_loop(unfinished, add_round, state)
-    return summarise(*state), state[1].variance
+    return summarise(*state), state[1]

@@ -86,6 +86,12 @@ class MaskedModel:
         return sum(site.size for site in self.sites)
 
     @property
+    def site_of_units(self) -> Array:
+        return jnp.concatenate(
+            [jnp.full(site.size, i) for i, site in enumerate(self.sites)]
+        ).astype(int)
+
+    @property
     def num_logits(self) -> int:
         return math.prod(self.logit_shape)
 

@@ -20,9 +20,10 @@ class DropoutPrediction(NamedTuple):
 
     Attributes:
         mean: Of the outputs, (n, ..., k).
-        variance: Their unbiased variance. The mean's standard error is √(variance/num_samples).
+        variance: Their variance over masks.
         entropy: Of `mean`, (n, ...). Several sigmoid outputs count as independent labels.
-        mutual_information: `entropy` minus the mean entropy under single masks.
+        mutual_information: `entropy` minus the mean entropy under single masks, corrected for the
+            bias of a sample.
         num_samples: The masks drawn for each example.
     """
 
@@ -100,15 +101,17 @@ def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
     statistic = Statistic(
         changes, baseline, (outputs + case.objective.classifies, *positions), False, Concern.OUTPUTS
     )
-    found, variance = sample(case, key, statistic, Effort(2, 1), num_samples=num_samples)
-    mean, variance = found.mean[:, :outputs], jnp.maximum(variance[:, :outputs], 0)
+    found, tally = sample(case, key, statistic, Effort(2, 1), num_samples=num_samples)
+    mean, variance = found.mean[:, :outputs], jnp.maximum(tally.variance[:, :outputs], 0)
     entropy = information = None
     if case.objective.classifies:
         mean = mean.clip(0, 1)
         entropy = _entropy(case, mean)[:, 0]
-        # Tilts are there to lower the error, so that of plain masks caps it.
-        plain = 3 * variance / found.num_samples.astype(mean.dtype)
-        bias = _entropy_bias(case, mean, jnp.minimum(found.stderr[:, :outputs] ** 2, plain))
+        # One rare mask loses more entropy than its variance says, so it counts twice. The cap is
+        # for weights that were normalised, whose error the tally overstates.
+        errors = (tally.error**2 + tally.peak**2)[:, :outputs]
+        cap = 2 * variance / found.num_samples.astype(mean.dtype)
+        bias = _entropy_bias(case, mean, jnp.minimum(errors, cap))
         information = jnp.maximum(entropy + bias - found.mean[:, outputs], 0)
     mean, variance = (jnp.moveaxis(each, 1, -1) for each in (mean, variance))
     return DropoutPrediction(mean, variance, entropy, information, found.num_samples)

@@ -41,7 +41,10 @@ def monte_carlo(
 ) -> Estimate:
     """An unbiased estimate of the penalty, with its standard error, for any head or network.
 
-    Memory does not grow with the number of samples.
+    Where a few rare masks carry the penalty, as in a confident model, they are searched for and
+    drawn more often, with weights that keep the estimate unbiased. If the samples still cannot
+    vouch for their error bar, `converged` is false and there is a warning. Memory does not grow
+    with the number of samples.
 
     Args:
         key: A JAX random key.
@@ -49,7 +52,8 @@ def monte_carlo(
         num_samples: The mean number of masks per example, rounded up to whole runs; 1,024 by
             default. With a tolerance it is the most to draw, 2²⁰ by default.
         rtol, atol: Sample until stderr ≤ atol + rtol·|mean|.
-        variance_reduction: Subtract control variates, and give noisy examples more masks.
+        variance_reduction: Search for rare masks, subtract control variates, and give noisy
+            examples more masks.
         masks: "independent" for each example; "shared" by all examples; or your own, by site, as
             (samples, n, *shape) or (samples, *shape). The last two have no variance reduction.
         mesh: Devices to spread the samples over. The result is the same up to rounding.

@@ -19,7 +19,7 @@ from dropreg.routes.draws import Runs, map_runs, take
 from dropreg.routes.tilts import BROAD, MILD, Tilts
 
 # A pilot can miss what a law would find, so this share of tilted runs is spread evenly.
-_EVEN_SHARE = 0.2
+_EVEN_SHARE = 0.1
 # A unit's rarer outcome must be expected this often for plain masks to do.
 _ENOUGH_EVENTS = 20
 
@@ -172,9 +172,8 @@ def tilted_plan(
     spread = size[..., 0] * (rest / size).std(-1)
     # A control that was fitted to a rare mask adds noise to all the others. Under faint noise,
     # the rounding of waves would be as large as the penalty.
-    helps = (spread[:, 1] < spread[:, 0]) & (
-        (faintness(case) == 1) | (not isinstance(control, controls.Waves))
-    )
+    usable = (faintness(case) == 1) | (not isinstance(control, controls.Waves))
+    helps = usable & (spread[:, 1] < spread[:, 0])
     level, rest, size = (
         jnp.where(helps[:, None], each[:, 1], each[:, 0]) for each in (level, rest / size, size)
     )
@@ -182,19 +181,15 @@ def tilted_plan(
     pilot = _Pilot(jnp.nan_to_num(rest), ratios)
     shares = (1 - _EVEN_SHARE) * pilot.best_shares() + _EVEN_SHARE / laws
     deviation = size[:, 0] * jnp.sqrt(pilot.moment(shares))
-    runs = allocate_runs(
-        jnp.maximum(deviation, jnp.minimum(plain.deviation / 2, 2 * deviation)), runs_each
-    )
-    counts = _count_runs(shares, runs)
+    # An example that lacked a law would miss the same masks as the others that are like it.
+    each = int(runs_each >= laws)
+    need = jnp.maximum(deviation, jnp.minimum(plain.deviation / 2, 2 * deviation))
+    runs = allocate_runs(need, runs_each, fewest=each * laws)
+    counts = _count_runs(shares, runs - each * (laws - 1)).at[:, 1:].add(each)
     levels = size * pilot.levels(counts.astype(rest.dtype) / runs[:, None].astype(rest.dtype))
     levels = CONTROL_STRENGTH * levels.at[:, :1].add(level)
-    return Plan(
-        counts,
-        tilts,
-        _only_where(helps, control),
-        jnp.where(jnp.isfinite(levels), levels, 0),
-        deviation,
-    )
+    levels = jnp.where(jnp.isfinite(levels), levels, 0)
+    return Plan(counts, tilts, _only_where(helps, control), levels, deviation)
 
 
 def faintness(case: Case) -> Array:

@@ -31,7 +31,7 @@ _SAMPLES_IN_A_ROUND = 2048
 _BLOCKS_IN_A_GROUP = 32
 # With fewer samples, a network's pilot costs more than it saves.
 _PILOT_NEEDS = 64
-# Among more examples than this, some example's masks show what another's miss.
+# Up to so many examples, the search is more thorough: no other example makes up for a miss.
 _FEW_EXAMPLES = 32
 # An outcome this unlikely must be expected this often, or an error bar would not know of it.
 _RARE, _ENOUGH_EVENTS = 0.01, 50
@@ -86,7 +86,7 @@ def for_sampling(case: Case) -> Case:
 
 
 def fewest_plain_masks(case: Case) -> Array:
-    """That it takes to show the noise at all, where keep is near 0 or 1."""
+    """How many it takes to show the noise at all, where keep is near 0 or 1."""
     law = jax.lax.stop_gradient(case.by_unit)
     # A unit that is rarely kept is then huge, and matters most if the next site's is kept too.
     kept = [
@@ -173,8 +173,10 @@ def _draw(
     unit = noisy * scale[spread] / (runs * math.sqrt(length * (length - 1)))
     peak = unit * safe_sqrt(jax.ops.segment_max(peaks, owners, **by_example))
     variance = (square / mass - (total / mass) ** 2) / (1 - 1 / (runs * length))
-    # A prediction must be a mean of outputs. Any other estimate must have no bias.
-    mean = total / (mass if statistic.concern is Concern.OUTPUTS else runs)
+    # Where most units drop, even typical outputs are far from the clean ones, and a prediction
+    # would take on all the noise in the weights' sum.
+    normalised = (case.by_unit.keep.min() < 0.5) & (statistic.concern is Concern.OUTPUTS)
+    mean = total / jnp.where(normalised, mass, runs)
     return Tally(
         group.offset + noisy * mean,
         unit * safe_sqrt(squares),
@@ -194,7 +196,7 @@ def _average(
     *,
     num_samples: int,
     mesh: Mesh | None,
-) -> tuple[Estimate, Array]:
+) -> tuple[Estimate, Tally]:
     case, search = case.replace(search=how), how > Search.NONE
     model, entries = case.model, math.prod(statistic.shape)
     of_loss = statistic.concern is Concern.MEAN_LOSS
@@ -204,21 +206,16 @@ def _average(
     in_a_round = min(num_samples, _SAMPLES_IN_A_ROUND // (1 if tolerance is None else 2))
     pilot_length = min(model.longest_run, max(num_samples // 4, model.shortest_run))
     longest = pilot_length if effort.pilot else 2 * model.longest_run
-    if search and not (effort.pilot and len(case) > _FEW_EXAMPLES):
-        # Every law needs a run, unless a pilot moves runs to the examples that need them.
-        longest = min(longest, max(in_a_round // (2 * laws), min(in_a_round // laws, 20), 8))
+    if search:
+        # Every law needs a run, and as many again are shared out unless that makes them too short.
+        unshared = 0 if effort.pilot else min(in_a_round // laws, 20)
+        longest = min(longest, max(in_a_round // (2 * laws), unshared, 4))
     count, length = even_split(num_samples, longest)
-    rounds, runs_each = even_split(
-        count, min(ceil_div(in_a_round, length), max(block_entries() // entries, laws))
-    )
-    held = (
-        model.held(length)
-        + runs_each * entries
-        + search * laws * (model.units + laws * effort.pilot)
-    )
-    size = (
-        _BLOCKS_IN_A_GROUP * block_entries() // (held + bool(effort.pilot) * control_entries(case))
-    )
+    fitting = max(block_entries() // entries, laws)
+    rounds, runs_each = even_split(count, min(ceil_div(in_a_round, length), fitting))
+    held = model.held(length) + runs_each * entries + bool(effort.pilot) * control_entries(case)
+    held += search * laws * (model.units + laws * effort.pilot)
+    size = _BLOCKS_IN_A_GROUP * block_entries() // held
 
     def start(case: Case, key: Array) -> _Group:
         (offset, rounding), keys = statistic.baseline(case), jax.random.split(key)
@@ -226,10 +223,8 @@ def _average(
         if effort.pilot:
             plan = plans.controlled_plan(case, keys[0], pilot_length, runs_each, mesh)
         if search:
-            tilts, rounding = (
-                find_tilts(case, margins, effort.passes, of_loss),
-                rounding * plans.faintness(case),
-            )
+            tilts = find_tilts(case, margins, effort.passes, of_loss)
+            rounding *= plans.faintness(case)
             if effort.pilot:
                 plan = plans.tilted_plan(case, plan, tilts, keys[1], effort.pilot, runs_each, mesh)
             else:
@@ -268,8 +263,8 @@ def sample(
     *,
     num_samples: int,
     mesh: Mesh | None = None,
-) -> tuple[Estimate, Array]:
-    """The mean of a statistic over masks, and each example's variance unless it is pooled."""
+) -> tuple[Estimate, Tally]:
+    """The mean of a statistic over masks, and the tally behind it."""
     arguments = for_sampling(case), as_threefry(key), statistic, effort, tolerance
     average = partial(_average, *arguments, num_samples=num_samples, mesh=mesh)
     if case.search is not None:
@@ -291,13 +286,8 @@ def loss_rounding(case: Case) -> Array:
     return _eps(case) * (jnp.abs(case.losses(case.clean)) + moved)
 
 
-_LOSS = Statistic(
-    loss_changes,
-    lambda case: (0 * is_noisy(case), loss_rounding(case)),
-    (),
-    True,
-    Concern.MEAN_LOSS,
-)
+def _loss_baseline(case: Case) -> tuple[Array, Array]:
+    return jnp.zeros(len(case), case.model.dtype), loss_rounding(case)
 
 
 def sample_penalty(
@@ -309,10 +299,11 @@ def sample_penalty(
     variance_reduction: bool = True,
     mesh: Mesh | None = None,
 ) -> Estimate:
-    effort = Effort(18, 4, 16) if len(case) <= _FEW_EXAMPLES else Effort(3, 2, 8)
+    effort = Effort(18, 4, 16) if len(case) <= _FEW_EXAMPLES else Effort(8, 3, 8)
     if not variance_reduction:
         case, effort = case.replace(search=Search.NONE), effort._replace(pilot=0)
     elif num_samples < _PILOT_NEEDS and not is_linear(case.model):
         effort = Effort(2, 2)
-    estimate, _ = sample(case, key, _LOSS, effort, tolerance, num_samples=num_samples, mesh=mesh)
+    loss = Statistic(loss_changes, _loss_baseline, (), True, Concern.MEAN_LOSS)
+    estimate, _ = sample(case, key, loss, effort, tolerance, num_samples=num_samples, mesh=mesh)
     return estimate._replace(stderr=jax.lax.stop_gradient(estimate.stderr))

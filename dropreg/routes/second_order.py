@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from dropreg.core.blocks import map_rows
@@ -84,17 +83,9 @@ def _along(example: Case, statistic: Statistic, linearised: bool, direction: Arr
     return derivative_at_zero(lambda noise: value(change(noise)), direction, 2) / 2
 
 
-def _owners(case: Case) -> Array:
-    """Each unit's site."""
-    ends = np.cumsum([site.size for site in case.model.sites])
-    return jnp.searchsorted(ends, jnp.arange(ends[-1]), side="right", method="compare_all").astype(
-        int
-    )
-
-
 def _unit_by_unit(case: Case, statistic: Statistic, linearised: bool) -> Array:
     """½·Σ_j v_j·∂²/∂ξ_j² for each example and site: one pass for each unit, in little memory."""
-    model, owners, variance = case.model, _owners(case), case.by_unit.variance
+    model, owners, variance = case.model, case.model.site_of_units, case.by_unit.variance
     size = min(model.units, max(block_entries() // model.width, 1), 256)
 
     def one(example: Case) -> Array:
@@ -130,7 +121,7 @@ def taylor_terms(case: Case, hessian: str = "full") -> Array:
 def probed_taylor(case: Case, key: Array, *, hessian: str, num_probes: int) -> Estimate:
     """Each site's second-order penalty, by Hutchinson's estimator with independent signs."""
     model, linearised, key = case.model, _is_linearised(case, hessian), as_threefry(key)
-    sites, owners = len(model.sites), _owners(case)
+    sites, owners = len(model.sites), case.model.site_of_units
     size = min(sites * num_probes, max(block_entries() // model.width, 1))
     # Each site's mean variance stays outside the root, which has no gradient at a keep of 1.
     scales = jnp.stack([law.variance.mean() for law in case.noise])

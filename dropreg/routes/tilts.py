@@ -4,7 +4,7 @@ A tilt θ weighs each mask by exp(θ·(ξ − 1)). The method is derived in theo
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,14 +53,11 @@ def _compares_outputs(case: Case, of_loss: bool) -> bool:
 
 def _num_candidates(case: Case, of_loss: bool) -> int:
     objective, model = case.objective, case.model
-    if objective.activation == "identity" and (objective.built_in or not of_loss):
+    regresses = objective.activation == "identity" and (objective.built_in or not of_loss)
+    if regresses or not model.has_gradient:
         return 0
-    if not model.has_gradient:
-        return 0
-    return (
-        model.num_logits
-        - _compares_outputs(case, of_loss) * model.num_logits // model.logit_shape[0]
-    )
+    positions = math.prod(model.logit_shape[1:])
+    return model.num_logits - _compares_outputs(case, of_loss) * positions
 
 
 def _num_groups(case: Case) -> int:
@@ -74,6 +71,10 @@ def count_margins(case: Case, most: int, of_loss: bool) -> int:
     return min(_num_candidates(case, of_loss) * (1 + _num_groups(case)), most, fitting)
 
 
+def _is_top(clean: Array) -> Array:
+    return jax.nn.one_hot(clean.argmax(1), clean.shape[1], dtype=bool, axis=1)
+
+
 def _margins(case: Case, z: Array, of_loss: bool) -> Array:
     """(n, logits, samples): negative without dropout, and 0 where a prediction flips."""
     clean = case.clean[..., None]
@@ -81,9 +82,7 @@ def _margins(case: Case, z: Array, of_loss: bool) -> Array:
         # A probability is large only where its class beats all the others.
         z = jax.nn.log_softmax(z, axis=1) + math.log(2)
     elif _compares_outputs(case, of_loss):
-        z -= jnp.where(jax.nn.one_hot(clean.argmax(1), z.shape[1], dtype=bool, axis=1), z, 0).sum(
-            1, keepdims=True
-        )
+        z -= jnp.where(_is_top(clean), z, 0).sum(1, keepdims=True)
     elif case.objective.activation != "exp":
         z *= lower_tail(clean) * (2 if case.objective.activation == "tanh" else 1)
     return z.reshape(len(z), -1, z.shape[-1])
@@ -94,11 +93,10 @@ def _choose_margins(case: Case, count: int, of_loss: bool) -> Array:
     scores = _margins(case, case.clean[..., None], of_loss)[..., 0]
     left_out = jnp.broadcast_to(case.weights[:, None] == 0, case.clean.shape)
     if _compares_outputs(case, of_loss):
-        left_out |= jax.nn.one_hot(case.clean.argmax(1), case.clean.shape[1], dtype=bool, axis=1)
+        left_out |= _is_top(case.clean)
     scores = jnp.where(left_out.reshape(scores.shape), -1e30, scores)
-    chosen = jax.nn.one_hot(
-        jax.lax.top_k(scores, count)[1], scores.shape[1], dtype=scores.dtype, axis=1
-    )
+    _, closest = jax.lax.top_k(scores, count)
+    chosen = jax.nn.one_hot(closest, scores.shape[1], dtype=scores.dtype, axis=1)
     if count == _num_candidates(case, of_loss):
         return chosen
     rest = jnp.where(chosen[..., :-1].any(-1), -1e30, scores)
@@ -129,18 +127,12 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
     model, activation = case.model, case.objective.activation
     law = case.by_unit.map(lambda part: part[None, None])
     # Sites' effects do not add up, so the likeliest flips often come from one group of sites alone.
-    whole, groups = min(count, _num_candidates(case, of_loss)), max(_num_groups(case), 1)
+    split = min(2 * _num_groups(case), count // 2) if of_loss else 0
+    whole, groups = min(count - split, _num_candidates(case, of_loss)), max(_num_groups(case), 1)
     margin, group = np.divmod(np.arange(count - whole), groups)
     chosen = _choose_margins(case, whole, of_loss)[..., np.concatenate([np.arange(whole), margin])]
-    acts = np.arange(len(model.sites))[None] * groups // len(model.sites) == group[:, None]
-    acts = np.concatenate([np.ones((whole, len(model.sites)), bool), acts])
-    acts = jnp.concatenate(
-        [
-            jnp.broadcast_to(acts[None, :, index, None], (1, count, site.size))
-            for index, site in enumerate(model.sites)
-        ],
-        -1,
-    )
+    acts: Any = np.arange(len(model.sites))[None] * groups // len(model.sites) == group[:, None]
+    acts = jnp.pad(acts, [(whole, 0), (0, 0)], constant_values=True)[None, :, model.site_of_units]
     steepness = 2.0 if of_loss and case.objective.loss == "squared" else 1.0
     steepness = jnp.inf if activation == "relu" else steepness
 
@@ -153,10 +145,9 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         theta, slopes = state
         noise = law.tilted_mean(theta)
         gradient, values = jax.grad(margins, has_aux=True)(noise)
+        gradient = jnp.where(acts & jnp.isfinite(gradient), gradient, 0)
         # A mean over the passes keeps the units that mattered on the way, and that a ReLU then hid.
-        slopes += (jnp.where(acts & jnp.isfinite(gradient), gradient, 0) - slopes) / jnp.asarray(
-            index + 1, noise.dtype
-        )
+        slopes += (gradient - slopes) / jnp.asarray(index + 1, noise.dtype)
         offsets = values - (slopes * noise).sum(-1) - (jnp.inf if activation == "exp" else 0)
         return _to_boundary(law, slopes, offsets, steepness), slopes
 
@@ -169,9 +160,8 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         return theta
     # The linear model is only a guide, so no unit is made certain to drop, or to stay.
     least = jnp.minimum(jnp.log(law.variance / _LARGEST_ODDS), 0).clip(-_LARGEST_STEP)
-    return jnp.clip(
-        theta, least * law.keep, jnp.maximum(jnp.log(law.variance * _LARGEST_ODDS), 1) * law.keep
-    )
+    most = jnp.maximum(jnp.log(law.variance * _LARGEST_ODDS), 1)
+    return jnp.clip(theta, least * law.keep, most * law.keep)
 
 
 def _broad_tilts(case: Case) -> Array:
@@ -186,10 +176,7 @@ def _broad_tilts(case: Case) -> Array:
     expected = jnp.where(seldom_kept, keeps, jnp.where(seldom_kept, 0, law.drop).sum())
     extra = jnp.array(_BROADENINGS, model.dtype)[:, None] * jnp.sqrt(1 + expected)[None]
     steps = jnp.minimum(jnp.log1p(extra / expected[None]), _LARGEST_STEP)
-    return (
-        steps
-        * jnp.where(seldom_kept, law.keep, -law.keep * (law.drop > 0).astype(model.dtype))[None]
-    )
+    return steps * jnp.where(seldom_kept, law.keep, jnp.where(law.drop > 0, -law.keep, 0))[None]
 
 
 def find_tilts(case: Case, margins: int, passes: int, of_loss: bool) -> Tilts:

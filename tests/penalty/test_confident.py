@@ -63,7 +63,9 @@ def coverage(mean, stderr, truth):
 
 
 @pytest.mark.parametrize(
-    ("size", "options"), [(1, {}), (1, {"rtol": 0.03, "num_samples": 2**14}), (40, {"num_samples": 256})], ids=str
+    ("size", "options"),
+    [(1, {}), (1, {"rtol": 0.03, "num_samples": 2**14}), (40, {"num_samples": 256})],
+    ids=str,
 )
 def test_a_networks_intervals_cover_and_are_unbiased(size, options):
     def estimate(key, x, y, keep):
