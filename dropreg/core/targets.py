@@ -57,12 +57,15 @@ def _settle_loss(objective: Objective, outputs: int, dtype: Any) -> Objective:
         _runs_on(objective, outputs, dtype, jax.ShapeDtypeStruct(*form))
         for form in (((), np.int32), ((1,), np.int32), ((outputs,), dtype))
     )
-    if one_hot and (index or listed):
+    if not one_hot:
+        return dataclasses.replace(objective, loss_takes="indices")
+    # A single output's class is 0 or 1 in either form.
+    if outputs > 1 and (index or listed):
         raise ValueError(
             "y holds class indices, and your loss runs both on an index and on a one-hot row; say "
             "which it is written for with loss_takes='indices' or loss_takes='one_hot'"
         )
-    return dataclasses.replace(objective, loss_takes="one_hot" if one_hot else "indices")
+    return objective
 
 
 def _rule(objective: Objective, y: Any, outputs: int, indices: bool) -> tuple[Any, str]:
@@ -115,13 +118,12 @@ def check_targets(
 ) -> Targets:
     """For outputs of this `shape`, (n, *positions, k). Only traced arguments are given to JAX."""
     y, outputs = as_real_array(argument, y), shape[-1]
-    whole = not jnp.issubdtype(y.dtype, jnp.floating)
-    y = y[..., 0] if whole and outputs == 1 and y.shape == shape else y
+    whole, own = not jnp.issubdtype(y.dtype, jnp.floating), callable(objective.loss)
+    column = outputs == 1 and y.shape == shape
+    y = y[..., 0] if whole and column else y
     flat = y.shape == shape[:-1]
-    if flat and whole and outputs == 1 and callable(objective.loss) and not objective.loss_takes:
-        column = jax.ShapeDtypeStruct((1,), dtype)
-        takes = None if _runs_on(objective, 1, dtype, column) else "indices"
-        objective = dataclasses.replace(objective, loss_takes=takes)
+    if flat and own and not objective.loss_takes and (whole or objective.classifies):
+        objective = _settle_loss(objective, outputs, dtype)
     labelled = objective.classifies or objective.loss_takes is not None
     takes_flat = labelled or outputs == 1 or (whole and objective.activation != "exp")
     if y.shape != shape and not (flat and takes_flat):
@@ -139,24 +141,17 @@ def check_targets(
     ignored = (y == IGNORED) if classes and may_ignore else np.zeros(shape[:-1], bool)
     if classes:
         y = (np if concrete else jnp).where(ignored, 0, y)
-    # One probability may stand for a single output's class.
-    soft = outputs == 1 and objective.loss == "cross_entropy" and may_ignore
-    valid, rule = _rule(objective, y, outputs, classes and not soft)
-    if flat and whole and not classes and callable(objective.loss):
-        valid, rule = (
-            (y != IGNORED).all(),
-            (
-                f"holds {IGNORED}; pass loss_takes='indices' if that leaves an example out, "
-                "or floats if it is a value"
-            ),
-        )
+    # A single output's target may be any value that its loss takes, unless it can only be a class.
+    indices = flat and (outputs > 1 or objective.loss_takes == "indices")
+    binary = classes and not (column or own) and (whole or not may_ignore)
+    valid, rule = _rule(objective, y, outputs, indices or binary)
+    if flat and whole and own and not classes:
+        valid = (y != IGNORED).all()
+        rule = f"holds {IGNORED}; pass loss_takes='indices' to leave that out, or floats to keep it"
     if concrete and not valid:
         raise ValueError(f"{argument} {rule}")
 
-    if classes and outputs > 1 and callable(objective.loss) and not objective.loss_takes:
-        objective = _settle_loss(objective, outputs, dtype)
     if flat:
-        indices = outputs > 1 or objective.loss_takes == "indices"
         y = y[:, None].astype(np.int32 if indices else dtype)
     else:
         y = (np if concrete else jnp).moveaxis(y, -1, 1)

@@ -187,7 +187,13 @@ def _inference_gap(
             weighted_axes > 0,
             Concern.EVERY_OUTPUT,
         )
-        found, _ = sample(case, key, statistic, Effort(12, 4), num_samples=num_samples)
+        found, _ = sample(
+            case,
+            key,
+            statistic,
+            Effort(min(max(num_samples // 64, 12), 128), 4),
+            num_samples=num_samples,
+        )
     fields = found.mean, taylor, lower, upper, jax.lax.stop_gradient(found.stderr)
     gap = InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))
     return gap, found.converged.mean() >= _VOUCHED_SHARE

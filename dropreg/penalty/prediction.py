@@ -101,7 +101,9 @@ def _predict(case: Case, key: Array, *, num_samples: int) -> DropoutPrediction:
     statistic = Statistic(
         changes, baseline, (outputs + case.objective.classifies, *positions), False, Concern.OUTPUTS
     )
-    found, tally = sample(case, key, statistic, Effort(2, 1), num_samples=num_samples)
+    found, tally = sample(
+        case, key, statistic, Effort(2, 1, grouped=False), num_samples=num_samples
+    )
     mean, variance = found.mean[:, :outputs], jnp.maximum(tally.variance[:, :outputs], 0)
     entropy = information = None
     if case.objective.classifies:

@@ -16,7 +16,7 @@ from dropreg.routes import controls
 from dropreg.routes.case import Case
 from dropreg.routes.controls import Control, loss_changes
 from dropreg.routes.draws import Runs, map_runs, take
-from dropreg.routes.tilts import BROAD, MILD, Tilts
+from dropreg.routes.tilts import Tilts
 
 # A pilot can miss what a law would find, so this share of tilted runs is spread evenly.
 _EVEN_SHARE = 0.1
@@ -57,11 +57,13 @@ def has_unseen_outcomes(case: Case, masks: int) -> Array:
 
 def _needed(case: Case, tilts: Tilts, samples: int) -> Array:
     """Which tilts reach what so many plain masks hardly would, (n, tilts)."""
-    strong = tilts.divergence[:, BROAD:] > MILD
+    strong = tilts.strong
     broad = (strong.any(1, keepdims=True) & (not case.by_unit.normal)) | has_unseen_outcomes(
         case, samples
     )
-    return jnp.concatenate([jnp.repeat(broad, BROAD, 1), strong], 1)
+    return jnp.concatenate(
+        [jnp.repeat(broad, tilts.theta.shape[1] - strong.shape[1], 1), strong], 1
+    )
 
 
 def even_plan(case: Case, tilts: Tilts, runs_each: int, samples: int) -> Plan:
@@ -184,7 +186,7 @@ def tilted_plan(
     # An example that lacked a law would miss the same masks as the others that are like it.
     each = int(runs_each >= laws)
     need = jnp.maximum(deviation, jnp.minimum(plain.deviation / 2, 2 * deviation))
-    runs = allocate_runs(need, runs_each, fewest=each * laws)
+    runs = allocate_runs(need, runs_each, fewest=laws if each else 1)
     counts = _count_runs(shares, runs - each * (laws - 1)).at[:, 1:].add(each)
     levels = size * pilot.levels(counts.astype(rest.dtype) / runs[:, None].astype(rest.dtype))
     levels = CONTROL_STRENGTH * levels.at[:, :1].add(level)

@@ -24,7 +24,7 @@ from dropreg.routes.controls import Waves, control_entries, loss_changes
 from dropreg.routes.draws import Runs, is_noisy, map_runs, take
 from dropreg.routes.plans import Plan
 from dropreg.routes.scout import Concern, must_search
-from dropreg.routes.tilts import BROAD, count_margins, find_tilts
+from dropreg.routes.tilts import BROAD, count_margins, find_tilts, num_candidates, num_groups
 
 _SAMPLES_IN_A_ROUND = 2048
 # Runs are shared out within groups of examples, whose state fills this many blocks.
@@ -32,7 +32,9 @@ _BLOCKS_IN_A_GROUP = 32
 # With fewer samples, a network's pilot costs more than it saves.
 _PILOT_NEEDS = 64
 # Up to so many examples, the search is more thorough: no other example makes up for a miss.
-_FEW_EXAMPLES = 32
+_FEW_EXAMPLES, _NARROW = 32, 32
+# A search cannot vouch for its error bar with fewer than this.
+_SAMPLES_FOR_A_LAW = 8
 # An outcome this unlikely must be expected this often, or an error bar would not know of it.
 _RARE, _ENOUGH_EVENTS = 0.01, 50
 
@@ -61,11 +63,13 @@ class Effort(NamedTuple):
         margins: The most tilts that follow a margin.
         passes: Through a network, to find each.
         pilot: The masks that a pilot draws under each law, or 0 for no pilot. It needs the loss.
+        grouped: Whether each group of sites gets a broad tilt.
     """
 
     margins: int
     passes: int
     pilot: int = 0
+    grouped: bool = True
 
 
 @jax.custom_jvp
@@ -201,7 +205,7 @@ def _average(
     model, entries = case.model, math.prod(statistic.shape)
     of_loss = statistic.concern is Concern.MEAN_LOSS
     (plan_key, key), margins = jax.random.split(key), count_margins(case, effort.margins, of_loss)
-    laws = 1 + BROAD + margins if search else 1
+    laws = 1 + search * (BROAD + effort.grouped * num_groups(case) + margins)
 
     in_a_round = min(num_samples, _SAMPLES_IN_A_ROUND // (1 if tolerance is None else 2))
     pilot_length = min(model.longest_run, max(num_samples // 4, model.shortest_run))
@@ -223,7 +227,7 @@ def _average(
         if effort.pilot:
             plan = plans.controlled_plan(case, keys[0], pilot_length, runs_each, mesh)
         if search:
-            tilts = find_tilts(case, margins, effort.passes, of_loss)
+            tilts = find_tilts(case, margins, effort.passes, effort.grouped, of_loss)
             rounding *= plans.faintness(case)
             if effort.pilot:
                 plan = plans.tilted_plan(case, plan, tilts, keys[1], effort.pilot, runs_each, mesh)
@@ -249,7 +253,12 @@ def _average(
         return found.pooled() if statistic.pooled else found
 
     copies = len(case) if statistic.pooled else 1
-    fewest = 0 if min(laws, runs_each) > BROAD else fewest_plain_masks(case) / copies
+    fewest: Any = _SAMPLES_FOR_A_LAW * laws if search else fewest_plain_masks(case) / copies
+    lacks_tilts = statistic.concern is Concern.EVERY_OUTPUT and margins < num_candidates(
+        case, False
+    )
+    if search and lacks_tilts:
+        fewest = jnp.inf
     zero = jnp.zeros((len(case), *statistic.shape)[statistic.pooled :], model.dtype)
     return average_rounds(key, one_round, zero, rounds, runs_each * length, tolerance, fewest)
 
@@ -299,11 +308,14 @@ def sample_penalty(
     variance_reduction: bool = True,
     mesh: Mesh | None = None,
 ) -> Estimate:
-    effort = Effort(18, 4, 16) if len(case) <= _FEW_EXAMPLES else Effort(8, 3, 8)
+    effort = Effort(8, 3, 8)
+    if len(case) <= _FEW_EXAMPLES:
+        # Among few units, single masks matter, and a longer pilot finds them at little cost.
+        effort = Effort(18, 4, 64 if case.model.width <= _NARROW and not case.is_head else 16)
     if not variance_reduction:
         case, effort = case.replace(search=Search.NONE), effort._replace(pilot=0)
     elif num_samples < _PILOT_NEEDS and not is_linear(case.model):
-        effort = Effort(2, 2)
+        effort = Effort(2, 2, grouped=False)
     loss = Statistic(loss_changes, _loss_baseline, (), True, Concern.MEAN_LOSS)
     estimate, _ = sample(case, key, loss, effort, tolerance, num_samples=num_samples, mesh=mesh)
     return estimate._replace(stderr=jax.lax.stop_gradient(estimate.stderr))

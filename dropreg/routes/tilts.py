@@ -4,7 +4,7 @@ A tilt θ weighs each mask by exp(θ·(ξ − 1)). The method is derived in theo
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ BROAD = len(_BROADENINGS)
 # No unit's log-odds move by more, so that their exponentials stay finite.
 _LARGEST_STEP = 40.0
 # A tilt of less divergence than this, in nats, finds nothing that plain masks would not.
-MILD = 1.0
+_MILD = 1.0
 _MOST_ENTRIES = 2**24
 _MOST_GROUPS = 4
 _LARGEST_ODDS = 3.0
@@ -34,12 +34,12 @@ class Tilts(NamedTuple):
     Attributes:
         theta: (n, tilts, units).
         log_norm: log E exp(θ·(ξ − 1)), (n, tilts).
-        divergence: Of each tilted law from the plain one.
+        strong: For those along margins, whether they reach what plain masks hardly would.
     """
 
     theta: Array
     log_norm: Array
-    divergence: Array
+    strong: Array
 
 
 def _compares_outputs(case: Case, of_loss: bool) -> bool:
@@ -51,7 +51,7 @@ def _compares_outputs(case: Case, of_loss: bool) -> bool:
     return objective.activation == "softmax" or (unknown and case.model.logit_shape[0] > 1)
 
 
-def _num_candidates(case: Case, of_loss: bool) -> int:
+def num_candidates(case: Case, of_loss: bool) -> int:
     objective, model = case.objective, case.model
     regresses = objective.activation == "identity" and (objective.built_in or not of_loss)
     if regresses or not model.has_gradient:
@@ -60,7 +60,8 @@ def _num_candidates(case: Case, of_loss: bool) -> int:
     return model.num_logits - _compares_outputs(case, of_loss) * positions
 
 
-def _num_groups(case: Case) -> int:
+def num_groups(case: Case) -> int:
+    """Of neighbouring sites, which also get tilts of their own."""
     sites = len(case.model.sites)
     return 0 if sites == 1 else min(sites, _MOST_GROUPS)
 
@@ -68,7 +69,13 @@ def _num_groups(case: Case) -> int:
 def count_margins(case: Case, most: int, of_loss: bool) -> int:
     """How many tilts follow a margin."""
     fitting = max(_MOST_ENTRIES // max(case.model.units, case.model.num_logits) - BROAD, 1)
-    return min(_num_candidates(case, of_loss) * (1 + _num_groups(case)), most, fitting)
+    return min(num_candidates(case, of_loss) * (1 + num_groups(case)), most, fitting)
+
+
+def _group_units(case: Case) -> Array:
+    """Which units each group holds, (groups, units)."""
+    groups, sites = max(num_groups(case), 1), len(case.model.sites)
+    return jnp.arange(groups)[:, None] == (case.model.site_of_units * groups // sites)[None]
 
 
 def _is_top(clean: Array) -> Array:
@@ -97,7 +104,7 @@ def _choose_margins(case: Case, count: int, of_loss: bool) -> Array:
     scores = jnp.where(left_out.reshape(scores.shape), -1e30, scores)
     _, closest = jax.lax.top_k(scores, count)
     chosen = jax.nn.one_hot(closest, scores.shape[1], dtype=scores.dtype, axis=1)
-    if count == _num_candidates(case, of_loss):
+    if count == num_candidates(case, of_loss):
         return chosen
     rest = jnp.where(chosen[..., :-1].any(-1), -1e30, scores)
     return chosen.at[..., -1].set(jax.nn.softmax(rest / 2))
@@ -127,12 +134,11 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
     model, activation = case.model, case.objective.activation
     law = case.by_unit.map(lambda part: part[None, None])
     # Sites' effects do not add up, so the likeliest flips often come from one group of sites alone.
-    split = min(2 * _num_groups(case), count // 2) if of_loss else 0
-    whole, groups = min(count - split, _num_candidates(case, of_loss)), max(_num_groups(case), 1)
+    split = min(2 * num_groups(case), count // 2) if of_loss else 0
+    whole, groups = min(count - split, num_candidates(case, of_loss)), max(num_groups(case), 1)
     margin, group = np.divmod(np.arange(count - whole), groups)
     chosen = _choose_margins(case, whole, of_loss)[..., np.concatenate([np.arange(whole), margin])]
-    acts: Any = np.arange(len(model.sites))[None] * groups // len(model.sites) == group[:, None]
-    acts = jnp.pad(acts, [(whole, 0), (0, 0)], constant_values=True)[None, :, model.site_of_units]
+    acts = jnp.pad(_group_units(case)[group], [(whole, 0), (0, 0)], constant_values=True)[None]
     steepness = 2.0 if of_loss and case.objective.loss == "squared" else 1.0
     steepness = jnp.inf if activation == "relu" else steepness
 
@@ -152,10 +158,14 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         return _to_boundary(law, slopes, offsets, steepness), slopes
 
     zeros = jnp.zeros((len(case), count, model.units), model.dtype)
+    start = zeros
+    if len(group):
+        # Saturated units show a gradient only once many of the group's units are gone.
+        start = zeros.at[:, whole:].add(_broad_tilts(case, True)[None, BROAD + group])
     if passes == 1 or (case.is_head and of_loss):
-        theta = improve(0, (zeros, zeros))[0]
+        theta = improve(0, (start, zeros))[0]
     else:
-        theta = jax.lax.fori_loop(0, passes, improve, (zeros, zeros))[0]
+        theta = jax.lax.fori_loop(0, passes, improve, (start, zeros))[0]
     if law.normal or case.is_head:
         return theta
     # The linear model is only a guide, so no unit is made certain to drop, or to stay.
@@ -164,31 +174,36 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
     return jnp.clip(theta, least * law.keep, most * law.keep)
 
 
-def _broad_tilts(case: Case) -> Array:
-    """(BROAD, units): they make the rarer outcome of every unit more common."""
-    law, model = case.by_unit, case.model
-    if law.normal:
-        return jnp.zeros((BROAD, model.units), model.dtype)
+def _broad_tilts(case: Case, grouped: bool) -> Array:
+    """(tilts, units). They need no gradient, which saturated units would hide from a margin."""
+    law, model = case.by_unit.map(jnp.atleast_2d), case.model
+    acts, sizes = jnp.ones((BROAD, model.units), bool), list(_BROADENINGS)
+    if grouped and num_groups(case):
+        acts, sizes = jnp.vstack([acts, _group_units(case)]), sizes + sizes[-1:] * num_groups(case)
     seldom_kept = law.keep < 0.5
     # Nothing passes a site until it keeps a unit, so each site's rare keeps count apart.
     by_site = model.by_site(jnp.where(seldom_kept, law.keep, 0))
-    keeps = jnp.concatenate([jnp.full_like(each, each.sum()) for each in by_site])
-    expected = jnp.where(seldom_kept, keeps, jnp.where(seldom_kept, 0, law.drop).sum())
-    extra = jnp.array(_BROADENINGS, model.dtype)[:, None] * jnp.sqrt(1 + expected)[None]
-    steps = jnp.minimum(jnp.log1p(extra / expected[None]), _LARGEST_STEP)
-    return steps * jnp.where(seldom_kept, law.keep, jnp.where(law.drop > 0, -law.keep, 0))[None]
+    keeps = jnp.concatenate([jnp.full_like(each, each.sum()) for each in by_site], 1)
+    drops = jnp.where(acts & ~seldom_kept, law.drop, 0).sum(1, keepdims=True)
+    expected = jnp.where(seldom_kept, keeps, drops)
+    extra = jnp.array(sizes, model.dtype)[:, None] * jnp.sqrt(1 + expected)
+    steps = jnp.minimum(jnp.log1p(extra / expected), _LARGEST_STEP)
+    theta = steps * jnp.where(seldom_kept, law.keep, -law.keep)
+    return jnp.where(acts & (law.drop > 0) & (not law.normal), theta, 0)
 
 
-def find_tilts(case: Case, margins: int, passes: int, of_loss: bool) -> Tilts:
+def find_tilts(case: Case, margins: int, passes: int, grouped: bool, of_loss: bool) -> Tilts:
     """For a loaded case. No mask is drawn, so the tilts cannot bias what is sampled under them."""
     case = jax.lax.stop_gradient(case)
-    law, broad = case.by_unit.map(lambda part: part[None, None]), _broad_tilts(case)[None]
+    law, broad = case.by_unit.map(lambda part: part[None, None]), _broad_tilts(case, grouped)[None]
 
     def measured(theta: Array) -> Tilts:
         log_norm = law.cgf(theta).sum(-1)
-        return Tilts(theta, log_norm, (theta * law.tilted_mean(theta)).sum(-1) - log_norm)
+        divergence = (theta * law.tilted_mean(theta)).sum(-1) - log_norm
+        return Tilts(theta, log_norm, divergence > _MILD)
 
     shared = jax.tree.map(lambda part: jnp.repeat(part, len(case), 0), measured(broad))
+    shared = shared._replace(strong=shared.strong[:, :0])
     if not margins:
         return shared
     own = case.map(

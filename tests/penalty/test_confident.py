@@ -4,10 +4,11 @@ import itertools
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from scipy import special
+from scipy import special, stats
 from sklearn.datasets import load_wine
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
@@ -156,3 +157,34 @@ def test_the_gradient_under_tilts_is_unbiased():
     np.testing.assert_allclose(
         sampled(head).kernel, expected, atol=0.05 * float(abs(expected).max())
     )
+
+
+def test_units_that_saturation_hides_from_the_gradient_are_found():
+    """Only the loss of three of six units, at any one of three sites, flips the prediction."""
+
+    def function(x, key):
+        for own in jax.random.split(key, 3):
+            x = jnp.where(jax.random.bernoulli(own, 0.99, x.shape), x / 0.99, 0)
+            logit = 10 * (x.sum(1, keepdims=True) - 3.5)
+            x = jnp.tanh(logit).repeat(6, 1)
+        return logit
+
+    net, x, y = dropreg.from_flax(function, loss="cross_entropy"), np.ones((1, 6), "f"), np.ones(1)
+    found = repeated(lambda key: penalty.monte_carlo(key, net, x, y))()
+    counts = np.arange(7)
+    chance, h = stats.binom(6, 0.99).pmf(counts), np.ones(1)
+    for _ in range(3):
+        logits = 10 * (np.multiply.outer(h, counts) / 0.99 - 3.5)
+        h = np.tanh(logits)
+    truth = np.logaddexp(0, -logits[0]) @ chance @ chance @ chance - np.logaddexp(0, -25)
+    assert coverage(found.mean, found.stderr, truth) > 0.85
+
+
+@pytest.mark.parametrize("num_samples", [2, 32])
+def test_too_few_samples_for_a_search_are_not_vouched_for(num_samples):
+    with pytest.warns(RuntimeWarning, match="may be too small.*raise num_samples"):
+        found = penalty.monte_carlo(
+            KEY, *network().last_layer(X[:4]), Y[:4], keep=0.97, num_samples=num_samples
+        )
+    assert np.isfinite(found.mean)
+    assert not found.converged

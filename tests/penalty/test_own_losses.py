@@ -54,3 +54,13 @@ def test_minus_one_hundred_is_a_value_in_regression_and_never_guessed():
     assert np.isnan(jax.jit(own.clean_loss)(x, y[:, None]))
     binary = dropreg.Head(kernel, None, "sigmoid", lambda p, y: -jnp.log(jnp.append(1 - p, p)[y]))
     assert binary.clean_loss(x, y[:, None]) == pytest.approx(np.log1p(np.exp(-1)), rel=1e-5)
+
+
+def test_a_single_output_still_takes_any_target_that_its_loss_does():
+    kernel, x, p = np.ones((1, 1)), np.ones((2, 1)), 1 / (1 + np.exp(-1))
+    signs = dropreg.Head(kernel, None, "sigmoid", lambda output, y: -y * output)
+    assert signs.clean_loss(x, np.array([[-1], [3]])) == pytest.approx(-p)
+    squared = dropreg.Head(kernel, None, "sigmoid")
+    assert squared.clean_loss(x, np.full(2, 0.5)) == pytest.approx((p - 0.5) ** 2, rel=1e-5)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        squared.clean_loss(x, np.array([1, 2]))
