@@ -28,7 +28,7 @@ from dropreg.routes.tilts import BROAD, count_margins, find_tilts, num_candidate
 
 _SAMPLES_IN_A_ROUND = 2048
 # Runs are shared out within groups of examples, whose state fills this many blocks.
-_BLOCKS_IN_A_GROUP = 32
+_BLOCKS_IN_A_GROUP = 16
 # With fewer samples, a network's pilot costs more than it saves.
 _PILOT_NEEDS = 64
 # Up to so many examples, the search is more thorough: no other example makes up for a miss.
@@ -222,7 +222,7 @@ def _average(
     size = _BLOCKS_IN_A_GROUP * block_entries() // held
 
     def start(case: Case, key: Array) -> _Group:
-        (offset, rounding), keys = statistic.baseline(case), jax.random.split(key)
+        (offset, rounding), keys = case.map(statistic.baseline), jax.random.split(key)
         plan = Plan(jnp.full((len(case), 1), runs_each))
         if effort.pilot:
             plan = plans.controlled_plan(case, keys[0], pilot_length, runs_each, mesh)

@@ -37,7 +37,7 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     """A `Search`, from a sixteenth as many masks as will be drawn, or fewer."""
     case, total, of_loss = jax.lax.stop_gradient(case), len(case), concern is Concern.MEAN_LOSS
     count = min(max(total * num_samples // (16 * _LENGTH), 1), _MOST_ROWS)
-    rows = np.linspace(0, total - 1, min(count, total)).astype(int)
+    rows = np.linspace(0, total - 1, min(count, total, max(case.model.rows_at_once, 1))).astype(int)
     case = case.take(rows).simplest().load()
 
     def moments(runs: Runs, _: Array) -> tuple[Array, Array, Array]:
