@@ -132,7 +132,7 @@ def _while_needed(step: Callable[[Any], Any], needed: Callable[[Any], Array], co
     )[0]
 
 
-def _integrate(example: Case, taylor: Array, num_points: int) -> Array:
+def _integrate(example: Case, taylor: Array, tolerance: Array, num_points: int) -> Array:
     root, clean, dtype = _root(example), example.clean[0], example.clean.dtype
 
     def remainder(change: Array) -> Array:
@@ -204,7 +204,7 @@ def _integrate(example: Case, taylor: Array, num_points: int) -> Array:
     def step(state: tuple[_Sums, Array]) -> tuple[_Sums, Array]:
         sums = add_stage(state[0])
         value, spread = sums.estimate()
-        return sums, (spread > (_TOLERANCE * value) ** 2) & (sums.stages < num_points // _STAGE)
+        return sums, (spread > (tolerance * value) ** 2) & (sums.stages < num_points // _STAGE)
 
     # Two levels, so that an easy example skips all later stages at once.
     outer, inner = even_split(num_points // _STAGE, 16)
@@ -220,6 +220,10 @@ def coupled_terms(case: Case, num_points: int) -> Array:
     taylor, outputs = loss_term(case, 2).sum(1) / 2, case.clean.shape[1]
     points = 32 * _STAGE if num_points >= _STAGE else num_points
     entries = max(points * outputs, case.kernel.size)
-    means = case.each(partial(_integrate, num_points=num_points), taylor, entries=entries)
+    # Examples' errors partly cancel in their mean, so among many each may be a little larger.
+    weights = jax.lax.stop_gradient(case.weights)
+    tolerance = _TOLERANCE * jnp.sqrt(weights.sum() / (weights.max() + 1e-30)).clip(1, 4)
+    integrate = partial(_integrate, tolerance=tolerance, num_points=num_points)
+    means = case.each(integrate, taylor, entries=entries)
     # Without noise the square root has no gradient, and the Taylor term has the right one.
     return jnp.where((case.unit_cumulant(2) == 0).all(1), taylor, means)[:, None]

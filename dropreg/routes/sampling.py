@@ -214,6 +214,7 @@ def _average(
         # Every law needs a run, and as many again are shared out unless that makes them too short.
         unshared = 0 if effort.pilot else min(in_a_round // laws, 20)
         longest = min(longest, max(in_a_round // (2 * laws), unshared, 4))
+        longest -= longest % 16 if longest > 32 else 0  # whole vectors are much faster
     count, length = even_split(num_samples, longest)
     fitting = max(block_entries() // entries, laws)
     rounds, runs_each = even_split(count, min(ceil_div(in_a_round, length), fitting))
@@ -308,7 +309,7 @@ def sample_penalty(
     variance_reduction: bool = True,
     mesh: Mesh | None = None,
 ) -> Estimate:
-    effort = Effort(8, 3, 8)
+    effort = Effort(4, 1, 16) if is_linear(case.model) else Effort(8, 3, 8)
     if len(case) <= _FEW_EXAMPLES:
         # Among few units, single masks matter, and a longer pilot finds them at little cost.
         effort = Effort(18, 4, 64 if case.model.width <= _NARROW and not case.is_head else 16)

@@ -22,6 +22,8 @@ _LENGTH, _MOST_ROWS = 32, 256
 _HEAVY = 0.45
 # A loss that varies less is a confident one, beside which one flipped prediction is large.
 _CALM = 0.02
+# With this many times the scout's masks, whatever it saw at all will be drawn often.
+_AMPLE = 128
 
 
 class Concern(enum.Enum):
@@ -52,7 +54,10 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     second, peak, fourth = map_runs(moments, case, as_threefry(key), _LENGTH, jnp.asarray(owners))
     # How many masks carry the variance; NaN if its square underflows.
     carriers = second.sum() ** 2 / fourth.sum()
-    needed = ~(carriers > min(30, masks / 16)) | (peak.sum() > _HEAVY * second.sum())
+    if of_loss and total * num_samples >= _AMPLE * masks:
+        needed = ~(carriers > 4)
+    else:
+        needed = ~(carriers > min(30, masks / 16)) | (peak.sum() > _HEAVY * second.sum())
     if of_loss:
         needed |= second.sum() < masks * _CALM**2
     elif concern is Concern.EVERY_OUTPUT:

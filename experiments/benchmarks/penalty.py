@@ -4,7 +4,6 @@ A gain is the peer's variance × time over ours. The peer is the fastest of `vma
 PyTorch. Its variance is that of plain samples, and ours is the squared standard error.
 """
 
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -87,9 +86,8 @@ def compare(heads: Iterable[Case]) -> None:
             estimate = partial(penalty.monte_carlo, KEY, head, x, y, variance_reduction=reduced)
             cold = seconds(partial(estimate, keep=0.8))
             for keep in KEEPS:
-                start = time.perf_counter()
                 variance = float(estimate(keep=keep).stderr) ** 2
-                warm = time.perf_counter() - start
+                warm = seconds(partial(estimate, keep=keep))
                 if warm < 0.5:
                     warm = cold_and_warm(partial(estimate, keep=keep))[1]
                 columns[reduced, keep] = variance, warm
