@@ -33,7 +33,7 @@ def mix_words(bank: Array, shift: Array) -> Array:
     return (bank ^ shift) * _ODD_MULTIPLIERS[0]
 
 
-def hash_words(words: Array) -> Array:
+def _hash(words: Array) -> Array:
     """The finaliser of MurmurHash3: a bijection in which every bit depends on every other."""
     words = (words ^ (words >> 16)) * _ODD_MULTIPLIERS[1]
     words = (words ^ (words >> 13)) * _ODD_MULTIPLIERS[2]
@@ -46,7 +46,7 @@ def grid_words(key: Array, rows: int, units: int) -> Array:
     One word serves a whole row, so without a hash two rows could get nearly the same mask.
     """
     words = random_words(key, (rows + units,))
-    return hash_words(words[None, rows:] ^ words[:rows, None])
+    return _hash(words[None, rows:] ^ words[:rows, None])
 
 
 def keep_threshold(keep: Array, drop: Array) -> Array:

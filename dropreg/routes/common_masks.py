@@ -54,8 +54,7 @@ def sample_shared(
     rounds, length = even_split(num_samples, case.model.longest_run)
 
     def one_round(key: Array) -> Tally:
-        source, seeds = run_source(case, key, length, 1)
-        noises = source(case, seeds).plain()
+        noises = run_source(case, key, length)(case, 0, 1).plain()
         return _tally(*_over_batch(case, lambda _: noises, length, mesh))
 
     zero = jnp.zeros((), case.model.dtype)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
-from dropreg.core.masks import hash_words, mix_words, random_words
+from dropreg.core.masks import mix_words, random_words
 from dropreg.core.noise import Law
 from dropreg.models.graph import Site
 from dropreg.routes.case import Case
@@ -59,19 +59,17 @@ class Runs:
         return noises, jnp.exp(jnp.pad(jnp.minimum(exponents, 80), [(0, 0), (1, 0), (0, 0)]))
 
 
-def run_source(
-    case: Case, key: Array, length: int, count: int
-) -> tuple[Callable[[Case, Array], Runs], Array]:
-    """A function from some examples, and a seed for each, to a run for each; and `count` seeds."""
-    units = case.model.units
-    seeds, words = jnp.split(random_words(key, (count + (length + 1) * units,)), [count])
-    words = words.reshape(1, length + 1, units)
-    bank = case.model.split(words[:, 1:])
+def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array | int, int], Runs]:
+    """A function from some examples, a number for their block and a count, to so many runs."""
+    model = case.model
+    bank_key, key = jax.random.split(key)
+    bank = model.split(random_words(bank_key, (1, length, model.units)))
 
-    def runs(case: Case, seeds: Array) -> Runs:
-        return Runs(case, bank, hash_words(seeds[:, None] ^ words[:, 0]), length)
+    def runs(case: Case, number: Array | int, count: int) -> Runs:
+        shifts = random_words(jax.random.fold_in(key, number), (count, model.units))
+        return Runs(case, bank, shifts, length)
 
-    return runs, seeds
+    return runs
 
 
 def map_runs(
@@ -85,13 +83,13 @@ def map_runs(
     mesh: Mesh | None = None,
 ) -> Any:
     """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`."""
-    source, seeds = run_source(case, key, length, len(owners))
+    source = run_source(case, key, length)
 
-    def block(seeds: Array, owners: Array, *arrays: Any) -> Any:
-        return function(source(case.take(owners), seeds), owners, *arrays)
+    def block(place: Array, owners: Array, *arrays: Any) -> Any:
+        return function(source(case.take(owners), place[0], len(place)), owners, *arrays)
 
     size = block_entries() // (cost * length * case.model.width)
-    return map_rows(block, seeds, owners, *arrays, size=size, mesh=mesh)
+    return map_rows(block, jnp.arange(len(owners)), owners, *arrays, size=size, mesh=mesh)
 
 
 def take(tree: Any, examples: Array) -> Any:

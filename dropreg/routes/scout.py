@@ -51,7 +51,9 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
         return squares.sum(-1), squares.max(-1), (squares**2).sum(-1)
 
     owners, masks = np.arange(count) % len(rows), count * _LENGTH
-    second, peak, fourth = map_runs(moments, case, as_threefry(key), _LENGTH, jnp.asarray(owners))
+    second, peak, fourth = map_runs(
+        moments, case, jax.random.fold_in(as_threefry(key), 2), _LENGTH, jnp.asarray(owners)
+    )
     # How many masks carry the variance; NaN if its square underflows.
     carriers = second.sum() ** 2 / fourth.sum()
     if of_loss and total * num_samples >= _AMPLE * masks:
