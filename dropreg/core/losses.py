@@ -84,22 +84,19 @@ def _softplus_remainder(mean: Array, noise: Array, _: Array) -> Array:
     return jnp.where(near, close, jax.nn.softplus(mean + noise) - jax.nn.softplus(mean) - p * noise)
 
 
-def _softmax_parts(z: Array) -> tuple[Array, Array]:
+def _softmax_parts(z: Array, y: Array) -> tuple[Array, Array]:
     """z less its maximum, and Σ exp of that less 1, which keeps its digits for a confident row."""
     shifted = z - z.max(1, keepdims=True)
-    # The largest term is 1, and would swallow the others. A fourth power sets it apart smoothly: a
-    # test for equality could come out differently in the two sums.
-    terms = jnp.exp(shifted)
-    large = terms**4
-    return shifted, (terms - large).sum(1, keepdims=True) + (large.sum(1, keepdims=True) - 1)
+    # The loss is tiny only if the target's term is 1, which would swallow the others in a sum.
+    target = (y > 0.5).astype(z.dtype)
+    rest = (jnp.exp(shifted) - target).sum(1, keepdims=True)
+    return shifted, rest + (target.sum(1, keepdims=True) - 1)
 
 
 @jax.custom_jvp
 def _softmax_error(z: Array, y: Array) -> Array:
-    shifted, rest = _softmax_parts(z)
-    return jnp.where(shifted == 0, (1 - y) - y * rest, jnp.exp(shifted) - y * (1 + rest)) / (
-        1 + rest
-    )
+    shifted, rest = _softmax_parts(z, y)
+    return ((jnp.exp(shifted) - y) - y * rest) * (1 / (1 + rest))
 
 
 _softmax_error.defjvps(
@@ -110,7 +107,7 @@ _softmax_error.defjvps(
 
 @jax.custom_jvp
 def _cross_entropy(z: Array, y: Array) -> Array:
-    shifted, rest = _softmax_parts(z)
+    shifted, rest = _softmax_parts(z, y)
     return jnp.log1p(rest) - (y * shifted).sum(1, keepdims=True)
 
 

@@ -72,7 +72,9 @@ def monte_carlo(
             each is not None for each in (num_samples, rtol, atol, mesh)
         ):
             raise ValueError("given masks take no num_samples, rtol, atol, noise or mesh")
-        return _average_given(case, masks)
+        estimate = _average_given(case, masks)
+        warn_unless(estimate.converged, "the mean over these masks", "give more of them")
+        return estimate
     check_name("masks", masks, ("independent", "shared"))
     tolerance = None
     if rtol is not None or atol is not None:
@@ -104,16 +106,15 @@ def monte_carlo(
         else:
             searched = variance_reduction and masks != "shared"
             advice = "pass rtol=" if searched else "use the default masks and variance_reduction"
-            warn_unless(estimate.converged, found, f", or {advice}")
+            warn_unless(estimate.converged, found, f"raise num_samples, or {advice}")
     return estimate
 
 
-def warn_unless(vouched: Any, what: str, advice: str = "") -> None:
+def warn_unless(vouched: Any, what: str, advice: str = "raise num_samples") -> None:
     """For a public function to call on a result that may be traced."""
     if not is_traced(vouched) and not vouched:
         warnings.warn(
-            f"the error bar of {what} may be too small, since it rests on a few rare masks; raise "
-            f"num_samples{advice}",
+            f"the error bar of {what} rests on a few rare masks, so it may be too small; {advice}",
             RuntimeWarning,
             stacklevel=3,
         )

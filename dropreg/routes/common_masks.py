@@ -76,4 +76,4 @@ def average_given(case: Case, masks: dict[int, Array]) -> Estimate:
     changes, rounding = jax.lax.map(under, masks)
     tally = _tally(changes[:, 0], rounding[0])
     stderr = jnp.hypot(tally.error, tally.rounding)
-    return Estimate(tally.mean, stderr, jnp.array(len(changes)), jnp.array(True))
+    return Estimate(tally.mean, stderr, jnp.array(len(changes)), tally.vouched)

@@ -25,7 +25,6 @@ class Runs:
     case: Case
     bank: list[Array]
     shifts: Array
-    length: int
 
     def _words(self) -> list[Array]:
         return list(map(mix_words, self.bank, self.case.model.split(self.shifts[:, None])))
@@ -67,7 +66,7 @@ def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array | i
 
     def runs(case: Case, number: Array | int, count: int) -> Runs:
         shifts = random_words(jax.random.fold_in(key, number), (count, model.units))
-        return Runs(case, bank, shifts, length)
+        return Runs(case, bank, shifts)
 
     return runs
 
@@ -88,7 +87,7 @@ def map_runs(
     def block(place: Array, owners: Array, *arrays: Any) -> Any:
         return function(source(case.take(owners), place[0], len(place)), owners, *arrays)
 
-    size = block_entries() // (cost * length * case.model.width)
+    size = 2 * block_entries() // (cost * length * case.model.width)
     return map_rows(block, jnp.arange(len(owners)), owners, *arrays, size=size, mesh=mesh)
 
 

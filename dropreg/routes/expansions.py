@@ -129,9 +129,10 @@ def curvatures(case: Case) -> Array:
     if case.separable:
         return _elementwise(_loss_remainder, case, 2)
     if case.objective.loss == "cross_entropy":
-        return -jax.nn.softmax(case.clean) * prediction_error(
-            "softmax", case.clean, jnp.ones_like(case.clean)
-        )
+        # p(1 − p), without subtracting a confident p from 1.
+        top = jax.nn.one_hot(case.clean.argmax(1), case.clean.shape[1], dtype=case.clean.dtype)
+        error = prediction_error("softmax", case.clean, top)
+        return (top + error) * ((1 - top) - error)
     return _hessian_rows(case, lambda unit, hessian: matmul(hessian, unit))
 
 

@@ -16,6 +16,7 @@ from dropreg.routes.controls import loss_changes
 from dropreg.routes.draws import Runs, is_noisy, map_runs
 from dropreg.routes.entry import run
 from dropreg.routes.plans import faintness, has_unseen_outcomes
+from dropreg.routes.tilts import num_candidates
 
 _LENGTH, _MOST_ROWS = 32, 256
 # Tails are heavy where one mask of a run carries more of its variance than this.
@@ -63,7 +64,9 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     if of_loss:
         needed |= second.sum() < masks * _CALM**2
     elif concern is Concern.EVERY_OUTPUT:
-        needed |= (peak >= 0.6 * second).mean() > 0.05
+        # One confident example is enough, and it may be among those that were not tried.
+        unseen = len(rows) < total and num_candidates(case, of_loss) > 0
+        needed |= unseen | (peak >= 0.6 * second).any()
     needed &= is_noisy(case).any()
     needed |= has_unseen_outcomes(case, num_samples * (total if of_loss else 1))
     return jnp.where(faintness(case) < 1, Search.FAINT, needed.astype(int))

@@ -15,6 +15,8 @@ from sklearn.preprocessing import scale
 
 import dropreg
 from dropreg import penalty
+from dropreg.routes.entry import NO_TARGETS, check_case
+from dropreg.routes.scout import Concern, must_search
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 200)
@@ -187,4 +189,26 @@ def test_too_few_samples_for_a_search_are_not_vouched_for(num_samples):
             KEY, *network().last_layer(X[:4]), Y[:4], keep=0.97, num_samples=num_samples
         )
     assert np.isfinite(found.mean)
+    assert not found.converged
+
+
+def test_one_confident_row_among_many_easy_ones_gets_its_inference_gap():
+    rng = np.random.default_rng(0)
+    kernel = rng.normal(size=(16, 3)).astype("f")
+    x = (rng.normal(size=(600, 16)) / 30).astype("f")
+    x[1] = 1.2 * (kernel[:, 0] - kernel[:, 1:].mean(1))
+    head = dropreg.Head(kernel, None, "softmax", "cross_entropy")
+    case = check_case(head, x, NO_TARGETS, 0.95)
+    assert must_search(case, KEY, 1024, Concern.EVERY_OUTPUT)
+    assert not must_search(case.take(slice(2, 12)), KEY, 1024, Concern.EVERY_OUTPUT)
+
+
+def test_given_masks_of_which_one_carries_the_penalty_are_not_converged():
+    head = dropreg.Head(np.array([[8.0], [8.0]]), None, "sigmoid", "cross_entropy")
+    kept = np.ones((50, 2), bool)
+    kept[0] = False
+    with pytest.warns(RuntimeWarning, match="give more of them"):
+        found = penalty.monte_carlo(
+            KEY, head, np.ones((1, 2)), np.ones(1, int), keep=0.9, masks={"input": kept}
+        )
     assert not found.converged
