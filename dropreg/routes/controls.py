@@ -14,6 +14,7 @@ from dropreg.core.estimate import CONTROL_STRENGTH
 from dropreg.core.numerics import cis_remainder, matmul
 from dropreg.core.targets import weigh
 from dropreg.routes.case import Case
+from dropreg.routes.exact import log_moments
 from dropreg.routes.transforms import Terms, map_sums, mgf, split_sum
 
 _HARMONICS = 10
@@ -43,6 +44,21 @@ class Waves(NamedTuple):
             total += weights[2 + harmonic] * real + weights[2 + _HARMONICS + harmonic] * imag
             real, imag = real * cosine - imag * sine, real * sine + imag * cosine
         return total.sum(1) - self.offset[:, None]
+
+
+class Growth(NamedTuple):
+    """For exp outputs, which no waves can follow: Δ, e^Δ − 1 and its square, less their mean.
+
+    `coefficients` is (n, k, 3), and `offset`, the mean, is (n,).
+    """
+
+    coefficients: Array
+    offset: Array
+
+    def __call__(self, _: list[Array], change: Array) -> Array:
+        slope, first, second = jnp.moveaxis(self.coefficients, -1, 0)[..., None]
+        rise = jnp.expm1(change)
+        return (slope * change + rise * (first + second * rise)).sum(1) - self.offset[:, None]
 
 
 class Quadratic(NamedTuple):
@@ -75,7 +91,7 @@ class Ridge(NamedTuple):
 
 
 # Each maps laid-out ξ − 1, and the change in the logits, to (n, samples).
-Control = Waves | Quadratic | Ridge
+Control = Waves | Growth | Quadratic | Ridge
 
 
 def _dot(slopes: list[Array], noises: list[Array]) -> Array:
@@ -133,7 +149,23 @@ def _wave_moments(case: Case, variance: Array) -> tuple[Array, Array]:
     return moments[..., 0], moments[..., 1:]
 
 
-def fit_waves(case: Case) -> Waves:
+def fit_by_output(case: Case) -> Waves | Growth:
+    """For a head whose outputs separate. No mask is needed."""
+    grows = case.objective.activation == "exp" and case.objective.built_in
+    return _fit_growth(case) if grows else _fit_waves(case)
+
+
+def _fit_growth(case: Case) -> Growth:
+    rate, y, (first, second) = jnp.exp(case.clean), case.dense_y, log_moments(case)
+    parts, offset = [-y, rate, 0 * rate], rate * jnp.expm1(first)
+    if case.objective.loss == "squared":
+        parts = [0 * rate, 2 * rate * (rate - y), rate**2]
+        offset = rate**2 * jnp.expm1(second) - 2 * y * offset
+    coefficients = weigh(jnp.stack(parts, -1), case.weights)
+    return Growth(CONTROL_STRENGTH * coefficients, CONTROL_STRENGTH * case.total(offset))
+
+
+def _fit_waves(case: Case) -> Waves:
     """Fits each output's loss by quadrature, and takes the features' means exactly."""
     variance = case.cumulant(2)
     scale, wave_means = _wave_moments(case, variance)

@@ -21,7 +21,7 @@ def linear_terms(case: Case) -> Array:
     return case.cumulant(2)
 
 
-def _log_moments(case: Case) -> tuple[Array, Array]:
+def log_moments(case: Case) -> tuple[Array, Array]:
     """log E exp(Δ) and log E exp(2Δ), each (n, k)."""
     if case.by_unit.normal:
         variance = case.cumulant(2)
@@ -41,11 +41,11 @@ def _exp_excess(log_scale: Array, x: Array) -> Array:
 
 
 def exp_gaps(case: Case) -> Array:
-    return _exp_excess(case.clean, _log_moments(case)[0])
+    return _exp_excess(case.clean, log_moments(case)[0])
 
 
 def exp_terms(case: Case) -> Array:
-    first, second = _log_moments(case)
+    first, second = log_moments(case)
     gap = _exp_excess(case.clean, first)
     if case.objective.loss == "poisson":
         return gap

@@ -113,14 +113,14 @@ class _Pilot(NamedTuple):
 def controlled_plan(case: Case, key: Array, length: int, runs_each: int, mesh: Mesh | None) -> Plan:
     """For the change in the loss: a plain pilot run fits a control, and shares out the runs."""
     case = jax.lax.stop_gradient(case)
-    waves = controls.fit_waves(case) if case.is_head and case.separable else None
+    by_output = controls.fit_by_output(case) if case.is_head and case.separable else None
 
     def study(runs: Runs, owners: Array) -> tuple[Control, Array, Array]:
         own, noises = runs.case, runs.plain()
         control: Control
         if case.is_head:
             change = own.change(noises)
-            control = take(waves, owners) or controls.fit_quadratic(own, change)
+            control = take(by_output, owners) or controls.fit_quadratic(own, change)
         else:
             control, change = controls.fit_ridge(own, noises)
         changes = loss_changes(own, change)
@@ -174,7 +174,7 @@ def tilted_plan(
     spread = size[..., 0] * (rest / size).std(-1)
     # A control that was fitted to a rare mask adds noise to all the others. Under faint noise,
     # the rounding of waves would be as large as the penalty.
-    usable = (faintness(case) == 1) | (not isinstance(control, controls.Waves))
+    usable = (faintness(case) == 1) | (not isinstance(control, controls.Waves | controls.Growth))
     helps = usable & (spread[:, 1] < spread[:, 0])
     level, rest, size = (
         jnp.where(helps[:, None], each[:, 1], each[:, 0]) for each in (level, rest / size, size)

@@ -20,10 +20,10 @@ from dropreg.core.numerics import safe_sqrt
 from dropreg.models.linear import is_linear
 from dropreg.routes import plans
 from dropreg.routes.case import Case, Search
-from dropreg.routes.controls import Waves, control_entries, loss_changes
+from dropreg.routes.controls import Growth, Waves, control_entries, loss_changes
 from dropreg.routes.draws import Runs, is_noisy, map_runs, take
 from dropreg.routes.plans import Plan
-from dropreg.routes.scout import Concern, must_search
+from dropreg.routes.scout import Concern, must_search, surely_drawn
 from dropreg.routes.tilts import BROAD, count_margins, find_tilts, num_candidates, num_groups
 
 _SAMPLES_IN_A_ROUND = 2048
@@ -207,7 +207,7 @@ def _average(
     (plan_key, key), margins = jax.random.split(key), count_margins(case, effort.margins, of_loss)
     laws = 1 + search * (BROAD + effort.grouped * num_groups(case) + margins)
 
-    in_a_round = min(num_samples, _SAMPLES_IN_A_ROUND // (1 if tolerance is None else 2))
+    in_a_round = min(surely_drawn(num_samples, tolerance), _SAMPLES_IN_A_ROUND)
     pilot_length = min(model.longest_run, max(num_samples // 4, model.shortest_run))
     longest = pilot_length if effort.pilot else 2 * model.longest_run
     if search:
@@ -233,8 +233,8 @@ def _average(
             if effort.pilot:
                 plan = plans.tilted_plan(case, plan, tilts, keys[1], effort.pilot, runs_each, mesh)
             else:
-                plan = plans.even_plan(case, tilts, runs_each, num_samples)
-        if isinstance(plan.control, Waves):
+                plan = plans.even_plan(case, tilts, runs_each, surely_drawn(num_samples, tolerance))
+        if isinstance(plan.control, Waves | Growth):
             rounding += _eps(case) * jnp.abs(plan.control.coefficients).sum((1, 2))
         return _Group(case, plan, offset, rounding)
 
@@ -279,7 +279,7 @@ def sample(
     average = partial(_average, *arguments, num_samples=num_samples, mesh=mesh)
     if case.search is not None:
         return average(case.search)
-    search = must_search(case, key, num_samples, statistic.concern)
+    search = must_search(case, key, surely_drawn(num_samples, tolerance), statistic.concern)
     return jax.lax.cond(search > 0, partial(average, Search.FAINT), partial(average, Search.NONE))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from dropreg.core.checks import is_traced
+from dropreg.core.estimate import Tolerance
 from dropreg.core.masks import as_threefry
 from dropreg.routes.case import Case, Search
 from dropreg.routes.controls import loss_changes
@@ -25,6 +26,7 @@ _HEAVY = 0.45
 _CALM = 0.02
 # With this many times the scout's masks, whatever it saw at all will be drawn often.
 _AMPLE = 128
+_FIRST_ROUND = 1024
 
 
 class Concern(enum.Enum):
@@ -34,6 +36,11 @@ class Concern(enum.Enum):
     # Those that vary most, as in a mean over examples.
     OUTPUTS = enum.auto()
     EVERY_OUTPUT = enum.auto()
+
+
+def surely_drawn(num_samples: int, tolerance: Tolerance | None) -> int:
+    """A tolerance may stop the sampling after its first round."""
+    return num_samples if tolerance is None else min(num_samples, _FIRST_ROUND)
 
 
 def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> Array:
@@ -79,13 +86,14 @@ def run_sampled(
     route: Callable[..., Any],
     case: Case,
     key: Array,
-    *traced: Any,
+    *tolerance: Tolerance | None,
     concern: Concern,
     num_samples: int,
     **static: Any,
 ) -> Any:
     """Like `run`. Where the scout's answer can be had first, only one sampler is compiled."""
     if not any(map(is_traced, jax.tree.leaves((case, key)))):
-        search = _must_search(case, key, num_samples, concern)
+        fewest = surely_drawn(num_samples, next(iter(tolerance), None))
+        search = _must_search(case, key, fewest, concern)
         case = case if is_traced(search) else case.replace(search=Search(int(search)))
-    return run(route, case, key, *traced, num_samples=num_samples, **static)
+    return run(route, case, key, *tolerance, num_samples=num_samples, **static)

@@ -60,7 +60,7 @@ def measure(case: Confident) -> list[str]:
     gap = partial(dropreg.inference_gap, model, case.x[:3])
     gaps = repeated(lambda key, keep: gap(keep=keep, key=key), repeats)
     predict = partial(dropreg.mc_dropout, model=model, x=case.x[:40])
-    predictions = repeated(lambda key, keep: predict(key, keep=keep), 2 * repeats)
+    predictions = repeated(lambda key, keep: predict(key, keep=keep), 4 * repeats)
     for index, keep in enumerate(KEEPS):
         for size, start in [*((1, 4 * index + row) for row in range(4)), (10, 20), (60, 30)]:
             x, y = case.x[start : start + size], case.y[start : start + size]
@@ -77,7 +77,7 @@ def measure(case: Confident) -> list[str]:
                 covered(found.gap, found.stderr, true_gap.gap, true_gap.stderr).mean(1)
             )
         if predict(TRUTH_KEY, keep=keep).entropy is not None:
-            truth = predict(TRUTH_KEY, keep=keep, num_samples=2**14).mutual_information.mean()
+            truth = predict(TRUTH_KEY, keep=keep, num_samples=LONG // 2).mutual_information.mean()
             biases.append(predictions(keep).mutual_information.mean() / truth - 1)
 
     # The table's total is the penalty of `l2_gap` too.

@@ -198,7 +198,7 @@ def test_one_confident_row_among_many_easy_ones_gets_its_inference_gap():
     x = (rng.normal(size=(600, 16)) / 30).astype("f")
     x[1] = 1.2 * (kernel[:, 0] - kernel[:, 1:].mean(1))
     head = dropreg.Head(kernel, None, "softmax", "cross_entropy")
-    case = check_case(head, x, NO_TARGETS, 0.95)
+    case = check_case(head, x, NO_TARGETS, 0.7)
     assert must_search(case, KEY, 1024, Concern.EVERY_OUTPUT)
     assert not must_search(case.take(slice(2, 12)), KEY, 1024, Concern.EVERY_OUTPUT)
 
@@ -212,3 +212,28 @@ def test_given_masks_of_which_one_carries_the_penalty_are_not_converged():
             KEY, head, np.ones((1, 2)), np.ones(1, int), keep=0.9, masks={"input": kept}
         )
     assert not found.converged
+
+
+def test_a_tolerance_searches_as_its_first_round_needs():
+    model = LogisticRegression(C=30).fit(X, Y)
+    head = dropreg.Head(model.coef_.T, model.intercept_, "softmax", "cross_entropy")
+    sample = partial(penalty.monte_carlo, KEY, head, X[:1], Y[:1], keep=0.99)
+    stopped = sample(rtol=0.5)
+    assert stopped.num_samples < 1100
+    assert stopped.stderr < 2 * sample().stderr
+
+
+@pytest.mark.parametrize("loss", ["poisson", "squared"])
+def test_exp_heads_with_heavy_tails(loss):
+    rng = np.random.default_rng(0)
+    head = dropreg.Head(rng.normal(size=(14, 1)).astype("f") / 2, None, "exp", loss)
+    x, y = rng.normal(size=(1, 14)).astype("f"), np.ones((1, 1), "f")
+    job = repeated(lambda key, keep: penalty.monte_carlo(key, head, x, y, keep=keep))
+    for keep in (0.8, 0.99):
+        xi = np.vstack([np.ones(14), MASKS[: 2**14, 2:] / keep])
+        z = (xi * x) @ head.kernel[:, 0]
+        losses = np.exp(z) - z if loss == "poisson" else (np.exp(z) - 1) ** 2
+        truth = np.where(xi[1:] > 0, keep, 1 - keep).prod(1) @ losses[1:] - losses[0]
+        found = job(keep)
+        assert np.mean(abs(found.mean - truth) < 1.96 * found.stderr) > 0.88
+        assert found.converged.mean() > 0.95
