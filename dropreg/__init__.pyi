@@ -30,6 +30,7 @@ from .penalty.prediction import mc_dropout as mc_dropout
 from .studies.applying import gap as gap
 from .studies.applying import predict as predict
 from .studies.estimator import DropoutClassifier as DropoutClassifier
+from .studies.estimator import DropoutRegressor as DropoutRegressor
 from .studies.selection import compare as compare
 from .studies.selection import train as train
 from .studies.study import Study as Study

@@ -14,7 +14,7 @@ import dropreg
 PACKAGE = Path(__file__).parents[1] / "dropreg"
 ALLOWED = {
     "core": set(),
-    "data": set(),
+    "data": {"core"},
     "models": {"core"},
     "routes": {"core", "models"},
     "penalty": {"core", "models", "routes"},

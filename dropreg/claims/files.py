@@ -65,6 +65,6 @@ def save_counterexample(folder: PathLike, name: str, instance: Instance) -> Path
 
 def load_counterexample(path: PathLike) -> tuple[str, Instance]:
     """The claim's name, and the instance."""
-    header, arrays = storage.read(path, _KIND)
-    arrays = {name.removeprefix("arrays/"): values for name, values in arrays.items()}
-    return header["claim"], Instance(arrays=arrays, **{field: header[field] for field in _FIELDS})
+    with storage.reading(path, _KIND) as (header, arrays):
+        arrays = {name.removeprefix("arrays/"): values for name, values in arrays.items()}
+        return header["claim"], Instance(arrays=arrays, **{name: header[name] for name in _FIELDS})

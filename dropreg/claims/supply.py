@@ -57,11 +57,11 @@ def sample_of(data: "Dataset", seed: int) -> Sample:
     x = np.ma.masked_where(np.isnan(x) | (x == data.missing), x)
     x = np.where(np.ma.getmaskarray(x), np.ma.filled(x.mean(0), 0), x.data)
     varying = np.flatnonzero(np.ptp(x, axis=0) > 0)
-    if not len(varying) or len(set(data.y[rows])) < 2:
-        raise ValueError(f"{data.source} needs two classes and a feature that varies")
-    return _sample(
-        "your data", x[:, np.sort(rng.permutation(varying)[:_MAX_COLUMNS])], data.y[rows]
-    )
+    # The claims' heads classify, so a numeric target is split at its mean.
+    y = data.y[rows] if data.classes else (data.y[rows] > data.y[rows].mean()).astype(int)
+    if not len(varying) or len(set(y)) < 2:
+        raise ValueError(f"{data.source} needs a target and a feature that vary")
+    return _sample("your data", x[:, np.sort(rng.permutation(varying)[:_MAX_COLUMNS])], y)
 
 
 def _most_varying(x: np.ndarray, count: int) -> np.ndarray:

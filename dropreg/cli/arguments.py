@@ -9,18 +9,21 @@ import dropreg
 READING = (
     *("labels", "id_column", "groups", "drop", "use", "categorical"),
     *("sheet", "decimal", "features_in_rows", "drop_unmatched"),
+    *("task", "missing", "not_missing"),
 )
-TRAINING = "model", "folds", "epochs", "learning_rate", "batch_size", "penalties"
+TRAINING = "model", "folds", "epochs", "learning_rate", "batch_size", "penalties", "positive"
 REGULARIZERS = "keep", "l1", "l2", "weight_decay", "max_norm", "unit_norm", "penalty"
-APPLYING = "keep", "labels", "seed", "sheet", "decimal", "allow_missing", "num_samples"
+APPLYING = (
+    *("keep", "labels", "id_column", "seed", "sheet", "decimal", "num_samples"),
+    *("allow_missing", "same_strand", "any_scale"),
+)
 VERIFYING = "seed", "num_samples", "false_alarm", "replay"
 
 _PENALTIES = "exact", "gaussian", "taylor"
-_LABELS = "a file that holds the target, joined on sample ids"
 _SAMPLES = "masks per example where no exact value exists (default: 256)"
 _FILE = (
-    "CSV, TSV (also .gz), xlsx, ARFF, npz, PLINK .bed or .raw, openml:NAME_OR_ID, or one of "
-    "breast_cancer, digits, iris, wine"
+    "CSV, TSV or GEO series matrix (also .gz), xlsx, Parquet, ARFF, npz, PLINK .bed or .raw, "
+    "openml:NAME_OR_ID, or one of breast_cancer, digits, iris, wine"
 )
 
 
@@ -33,6 +36,8 @@ def _command(commands: Any, name: str, summary: str, details: str = "") -> Argum
 
 
 def _add_format(add: Any) -> None:
+    add("--labels", metavar="FILE", help="a file that holds the target, joined on sample ids")
+    add("--id", dest="id_column", metavar="COL", help="the column of sample ids")
     add("--sheet", metavar="NAME", help="the workbook's sheet (default: the one that fits)")
     add(
         "--decimal", choices=(".", ","), metavar="MARK", help=". or , (default: told from the file)"
@@ -41,14 +46,16 @@ def _add_format(add: Any) -> None:
 
 def _add_reading(command: ArgumentParser) -> None:
     add = command.add_argument_group("reading").add_argument
-    add("--target", metavar="COL", help="the column of classes")
-    add("--labels", metavar="FILE", help=_LABELS)
-    add("--id", dest="id_column", metavar="COL", help="the column of sample ids")
+    add("--target", metavar="COL", help="the column of classes or numbers to predict")
+    tasks = "classification", "regression"
+    add("--task", choices=tasks, help="(default: told from the target's values)")
     add("--drop-unmatched", action="store_true", help="leave out samples that --labels lacks")
     add("--groups", metavar="COL", help="rows that share its value stay in the same fold")
     add("--drop", action="append", metavar="COL", help="leave out a column (repeatable)")
-    add("--use", action="append", metavar="COL", help="keep a column that looks like an id")
+    add("--use", action="append", metavar="COL", help="a column that looks like an id is not one")
     add("--categorical", action="append", metavar="COL", help="encode a column as categories")
+    add("--missing", action="append", metavar="TEXT", help="this marks a missing value too")
+    add("--not-missing", action="append", metavar="TEXT", help="this, such as NA, is a category")
     add("--features-in-rows", action=BooleanOptionalAction, help="(default: told from the file)")
     _add_format(add)
 
@@ -60,14 +67,20 @@ def _add_study(command: ArgumentParser) -> None:
     _add_reading(command)
 
     add = command.add_argument_group("training").add_argument
-    add("--model", help="logistic (default), mlp, basic, l1, l2, concat or residual-concat")
+    add(
+        "--model",
+        help="linear or logistic (the default), mlp, basic, l1, l2, concat or residual-concat",
+    )
+    weights = "balanced, or CLASS=WEIGHT (repeatable)"
+    add("--class-weight", action="append", metavar="WEIGHT", help=weights)
+    add("--positive", metavar="CLASS", help="of two classes, the one that sensitivity is about")
     add("--folds", type=int, metavar="N", help="(default: 5)")
     for name, kind in (("epochs", int), ("learning-rate", float), ("batch-size", int)):
         add(f"--{name}", type=kind, metavar="N", help="(default: from the data's shape)")
 
 
 def _add_regularizers(command: ArgumentParser) -> None:
-    defaults = "Without any, logistic has --l2 0.01, mlp has --keep 0.8, and the others their own."
+    defaults = "Without any, linear has --l2 0.01, mlp has --keep 0.8, and the others their own."
     add = command.add_argument_group("regularisers", defaults).add_argument
     add("--keep", type=float, metavar="P", help="dropout: the probability that a unit stays")
     add("--l1", type=float, metavar="X", help="add X times the sum of absolute weights")
@@ -87,7 +100,9 @@ def _add_applying(command: ArgumentParser) -> None:
     add("model", metavar="DIR", help="a folder written by train or compare")
     add("file", metavar="FILE", help=_FILE)
     add("--keep", type=float, metavar="P", help="the dropout to measure (default: the model's own)")
-    add("--allow-missing", action="store_true", help="impute columns that the file lacks")
+    add("--allow-missing", action="store_true", help="impute columns that cannot be matched")
+    add("--same-strand", action="store_true", help="recode A/T and C/G SNPs by their letters")
+    add("--any-scale", action="store_true", help="take columns on another scale than in training")
     _add_format(add)
 
 
@@ -126,7 +141,7 @@ def parser() -> ArgumentParser:
         commands,
         "compare",
         "rank regularisers, pick one, and save it",
-        "The headline accuracy is nested: the choice never sees the rows that it is scored on.",
+        "The headline score is nested: the choice never sees the rows that it is scored on.",
     )
     _add_study(compare)
     compare.add_argument(
@@ -140,12 +155,11 @@ def parser() -> ArgumentParser:
         _command(
             commands,
             "predict",
-            "print classes, probabilities and dropout uncertainty as CSV",
-            "Columns are matched by name, and SNPs by id and counted allele.",
+            "print predictions and their dropout uncertainty as CSV",
+            "Columns are matched by name, and SNPs by id and allele. A file with labels is scored.",
         )
     )
     gap = _command(commands, "gap", "measure a saved model's penalty, L2 gap and inference gap")
     _add_applying(gap)
-    gap.add_argument("--labels", metavar="FILE", help=_LABELS)
     gap.add_argument("--samples", dest="num_samples", type=int, metavar="N", help=_SAMPLES)
     return top

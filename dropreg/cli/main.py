@@ -1,7 +1,6 @@
 """Running a command: its output and its exit status. JAX loads only once one runs."""
 
 import json
-import re
 import signal
 import sys
 import warnings
@@ -12,8 +11,6 @@ from typing import Any
 
 import dropreg
 from dropreg.cli import arguments
-
-_FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")
 
 
 @contextmanager
@@ -76,6 +73,15 @@ def _verify(options: Namespace) -> int:
     return 1 if report.surprises else 0
 
 
+def _class_weight(words: list[str]) -> str | dict[str, float]:
+    if words == ["balanced"]:
+        return "balanced"
+    try:
+        return {name: float(weight) for name, weight in (word.rsplit("=", 1) for word in words)}
+    except ValueError:
+        raise ValueError("--class-weight takes balanced, or CLASS=WEIGHT such as ill=5") from None
+
+
 @_stoppable()
 def _run_study(options: Namespace) -> Any:
     from dropreg.studies.study import check_folder
@@ -84,6 +90,8 @@ def _run_study(options: Namespace) -> Any:
         check_folder(options.out, options.overwrite)
     data = _read(options, options.file)
     settings = _given(options, arguments.TRAINING)
+    if options.class_weight:
+        settings["class_weight"] = _class_weight(options.class_weight)
     if strengths := _given(options, arguments.REGULARIZERS):
         settings["regularizer"] = dropreg.Regularizer(**strengths)
     return getattr(dropreg, options.command)(data, seed=options.seed, progress=True, **settings)
@@ -93,6 +101,7 @@ def _study(options: Namespace) -> int:
     study = _run_study(options)
     from dropreg.studies.study import new_folder
 
+    _say(*study.notes)
     folder = options.out or new_folder(f"dropreg-{options.command}")
     # The numbers come first, so that they survive a failure to save.
     _show(options, study.to_dict() | {"out": str(folder)}, study)
@@ -103,16 +112,17 @@ def _study(options: Namespace) -> int:
 
 @_stoppable()
 def _predict(options: Namespace) -> int:
+    from dropreg.studies.sheets import write_csv
+
     settings = _given(options, arguments.APPLYING)
     predictions = dropreg.predict(options.model, options.file, progress=True, **settings)
     _say(*predictions.notes)
     if options.json:
         _show(options, predictions.to_dict(), None)
         return 0
-    frame = predictions.to_frame()
-    for column in ("id", "class"):  # so that a spreadsheet shows them and does not run them
-        frame[column] = ["'" + cell if _FORMULA.match(cell) else cell for cell in frame[column]]
-    frame.to_csv(sys.stdout, index=False, float_format="%.6g", lineterminator="\n")
+    write_csv(predictions.to_frame(), sys.stdout)
+    if predictions.scores:
+        _say(f"On the {predictions.scored} samples with a label:", predictions.scores)
     return 0
 
 
@@ -128,6 +138,7 @@ def _gap(options: Namespace) -> int:
         return f" ± {found[name]:.1g}" if found[name] else " (exact)"
 
     against = "their labels" if found["labels"] == "file" else "the model's own predictions"
+    output = "the predicted class's probability" if found["classes"] else "the prediction"
     text = (
         f"Dropout in the whole model, on {found['samples']} samples and {against}\n"
         f"penalty          {found['penalty']:>11.5g}{error('stderr')}\n"
@@ -136,7 +147,7 @@ def _gap(options: Namespace) -> int:
         f"  nonlinearity   {found['nonlinearity']:>11.5g}\n"
         f"gap to L2        {found['l2_gap']:>11.5g}\n"
         f"inference gap    {found['inference_gap']:>11.5g}{error('inference_gap_stderr')}, "
-        "the mean change in the predicted class's probability\n"
+        f"the mean change in {output}\n"
         f"  Taylor term    {found['inference_gap_taylor']:>11.5g}\n\n{layer_table(found)}"
     )
     _show(options, found, text)
@@ -160,6 +171,9 @@ def main(words: Sequence[str] | None = None) -> int:
             return _COMMANDS[options.command](options)
     except (ValueError, OSError, FloatingPointError) as error:
         _say(f"dropreg: {error}")
+        return 2
+    except MemoryError:
+        _say("dropreg: there is not enough memory for this input")
         return 2
     except KeyboardInterrupt:
         return 130

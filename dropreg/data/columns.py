@@ -1,113 +1,218 @@
-"""Which columns of a table are features, and their encoding. Labels play no part in it."""
+"""Which columns of a table are features, and their encoding."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from dropreg.data.cells import fold
+from dropreg.data.cells import FOREIGN, LIMIT, MISSING, NUMBER, PERCENT, WORD, fold
+from dropreg.data.files import check_shape
+from dropreg.data.levels import find_levels, match_levels, written_levels
 from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.table import Table
 
 MAX_CATEGORIES = 50
+_BLOCK_CELLS = 2**21
+# Among numbers, these say that a value lies off the scale, which its column's mean does not.
+_OFF_SCALE = re.compile(
+    r"[<>≤≥].+|[-+]?inf(inity)?|n\.?d\.?|bdl|bl[o]?q|u?l?lo[dq]|trace|neg(ative)?"
+    r"|(not|un)detect(ed|able)|undetermined|(below|above).*"
+)
 
 
 class Feature(NamedTuple):
-    """A column of the file. `categories` is None for a number, and `alleles` is set for a SNP."""
+    """A column of the file.
+
+    `categories` is None for a number, whose `marks` are words for values that lie off its scale.
+    `alleles` is set for a SNP.
+    """
 
     name: str
     categories: tuple[str, ...] | None = None
     alleles: tuple[str, str] | None = None
+    marks: tuple[str, ...] | None = None
 
     @property
     def indicators(self) -> tuple[str, ...]:
-        """The categories that get a column of 0 and 1. Of two, the first needs none."""
+        """The words that get a column of 0 and 1. Of two categories, the first needs none."""
         categories = self.categories or ()
-        return categories[1:] if len(categories) == 2 else categories
+        return self.marks or (categories[1:] if len(categories) == 2 else categories)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of its columns in x."""
+        own = [self.name] if self.categories is None else []
+        return own + [f"{self.name} = {word}" for word in self.indicators]
 
 
-def _is_numeric(table: Table, column: int) -> bool:
-    """Whether the column's words are strays among numbers."""
-    numbers = table.numbers[:, column]
-    numbers, strays = numbers[~np.isnan(numbers)], np.count_nonzero(table.words[column] != "")
-    few = strays <= max(1, (strays + len(numbers)) / 20)
-    return bool(strays < len(numbers)) and bool(few or len(np.unique(numbers)) > 10)
+def as_number(table: Table, column: int) -> Feature | None:
+    """The column as a numeric feature, if its words are only strays among numbers."""
+    name, kinds, values = table.names[column], table.kinds[:, column], table.numbers[:, column]
+    counts = np.bincount(kinds, minlength=WORD + 1)
+    varied = counts[NUMBER:WORD].sum() > 10 and len(np.unique(values[~np.isnan(values)])) > 10
+    numbers = counts[NUMBER] + counts[PERCENT] + varied * counts[FOREIGN]
+    if not numbers:
+        return None
+    words = np.array([fold(word) for word in table.spell(np.flatnonzero(kinds == WORD), column)])
+    marks = tuple(sorted(filter(_OFF_SCALE.fullmatch, set(words.tolist()))))
+    numbers += counts[LIMIT] + np.isin(words, marks).sum()
+    strays = counts[NUMBER:].sum() - numbers
+    if strays >= numbers or not (varied or strays <= max(1, (strays + numbers) / 20)):
+        return None
+    if counts[PERCENT] and (bare := values[(kinds == NUMBER) & (np.abs(values) > 1)]).size:
+        raise ValueError(f"is {bare[0]:g} in {name!r} a percentage too? Write all of them with %")
+    return Feature(name, marks=marks or None)
 
 
-def _may_count_rows(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By column, whether it is nearly always in order, and whether it spans about n values."""
-    steps = np.diff(numbers, axis=0)
-    known = np.maximum((~np.isnan(steps)).sum(0), 1)
-    if len(numbers) < 12:
-        return (steps == 1).all(0) & (len(numbers) > 2), np.zeros(len(known), bool)
-    ordered = np.maximum((steps > 0).sum(0), (steps < 0).sum(0)) >= np.maximum(0.9 * known, 10)
-    span = np.fmax.reduce(numbers) - np.fmin.reduce(numbers)
-    return ordered, (len(numbers) - 1 <= span) & (span < 2 * len(numbers))
+def _blocks(length: int, other: int) -> list[slice]:
+    size = max(_BLOCK_CELLS // max(other, 1), 1)
+    return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _identifies_rows(name: str, values: np.ndarray, ordered: bool, dense: bool) -> bool:
+def whole_columns(table: Table) -> np.ndarray:
+    """Those that hold whole numbers and nothing else."""
+    whole = np.ones(len(table.names), bool)
+    whole[table.wordy] = False
+    # The first rows rule out most measurements.
+    for rows in [slice(16), *_blocks(*table.numbers.shape)]:
+        values = table.numbers[rows][:, whole]
+        whole[whole] = ~(values > np.floor(values)).any(0)
+    return np.flatnonzero(whole)
+
+
+def _may_count_rows(table: Table) -> dict[int, tuple[bool, bool]]:
+    """By whole column, whether it is nearly in order, and whether it spans about n values."""
+    found: dict[int, tuple[bool, bool]] = {}
+    whole, rows = whole_columns(table), len(table)
+    for columns in (whole[block] for block in _blocks(len(whole), rows)):
+        numbers = table.numbers[:, columns]
+        steps = np.diff(numbers, axis=0)
+        if rows < 12:
+            hints = (steps == 1).all(0) & (rows > 2), np.zeros(len(columns), bool)
+        else:
+            needed = np.maximum(0.9 * (~np.isnan(steps)).sum(0), 10)
+            span = np.fmax.reduce(numbers) - np.fmin.reduce(numbers)
+            ordered = np.maximum((steps > 0).sum(0), (steps < 0).sum(0)) >= needed
+            hints = ordered, (rows - 1 <= span) & (span < 2 * rows)
+        found |= dict(zip(columns.tolist(), zip(*hints, strict=True), strict=True))
+    return found
+
+
+def _identifies_rows(
+    name: str, values: np.ndarray, ordered: bool, dense: bool, predicts: Callable[..., bool]
+) -> bool:
     """Whether whole numbers are ids, by their order, their density or their name."""
-    if ordered or named_as_id(name):
+    serial = named_as_serial(name)
+    if named_as_id(name) or (ordered and (serial or np.mean(abs(np.diff(values)) == 1) >= 0.5)):
         return True
-    needed = 0.9 if named_as_serial(name) else 1 if dense else None
-    return needed is not None and len(np.unique(values)) >= needed * len(values)
+    if ordered and predicts(values):
+        raise ValueError(
+            f"is {name!r} a measurement that the rows are sorted by, or an id? It predicts the "
+            "target, so keep it with --use or leave it out with --drop"
+        )
+    needed = 0.9 if serial else 1 if dense else None
+    if ordered or needed is None:
+        return ordered
+    values = values[~np.isnan(values)]
+    return len(np.unique(values)) >= needed * len(values)
+
+
+def is_free_text(levels: int, count: int) -> bool:
+    return levels > min(MAX_CATEGORIES, max(count / 2, 2))
 
 
 def choose_features(
-    table: Table, skip: Collection[int], use: Collection[int], categorical: Collection[int]
+    table: Table,
+    skip: Collection[int],
+    use: Collection[int],
+    categorical: Collection[int],
+    predicts: Callable[[np.ndarray], bool],
 ) -> tuple[dict[int, Feature], dict[str, list[str]]]:
-    """The features by column, and the names of the columns left out, by reason."""
-    numbers, rows = table.numbers, len(table.numbers)
-    present = ~np.isnan(numbers)
-    filled = present.sum(0).tolist()
-    whole = np.flatnonzero(((numbers == np.floor(numbers)) | ~present).all(0))
-    hints = zip(*_may_count_rows(numbers[:, whole]), strict=True)
-    counters = dict(zip(whole.tolist(), hints, strict=True))
+    """The features by column, and the names of the columns left out, by reason.
+
+    `predicts` says whether numbers go with the target. It decides only whether to ask.
+    """
+    rows, wordy, counters = len(table), set(table.wordy), _may_count_rows(table)
+    filled = np.count_nonzero(table.kinds, 0).tolist()
     features: dict[int, Feature] = {}
     left_out: dict[str, list[str]] = {}
     for column, name in enumerate(table.names):
         if column in skip:
             continue
-        count, feature, reason = filled[column], Feature(name or f"column {column + 1}"), None
-        if (
-            column in categorical
-            or column in table.nominal
-            or (column in table.words and not _is_numeric(table, column))
-        ):
-            spellings = [fold(cell) for cell in table.text(column) if cell]
-            count, levels = len(spellings), tuple(sorted(set(spellings)))
-            ticks = len(levels) == 1 and count < rows  # a mark or a blank
-            feature = feature._replace(categories=("", *levels) if ticks else levels)
-            varied = len(levels) > min(MAX_CATEGORIES, max(count / 2, 2))
-            if column not in categorical and (varied or named_as_id(name)):
-                reason = "ids or free text"
-        elif column in counters:
-            values = numbers[present[:, column], column]
-            if _identifies_rows(name, values, *counters[column]):
-                reason = "ids or row numbers"
-        if count == 0 or (not name and count < rows / 2):
+        count, wanted = filled[column], column in use or column in categorical
+        feature: Feature | None = Feature(name)
+        reason = "annotations" if column in table.annotations and not wanted else None
+        if count == 0 or (not name and count < rows / 2 and not wanted):
             reason = "empty"
-        if reason and (column not in use or count == 0):
-            left_out.setdefault(reason, []).append(feature.name)
+        elif reason:
+            pass
+        elif column in categorical or column in table.nominal:
+            feature = None
+        elif column in wordy:
+            feature = as_number(table, column)
+            reason = "ids or free text" if named_as_id(name) and not wanted else None
+        elif column in counters and not wanted:
+            is_id = _identifies_rows(name, table.numbers[:, column], *counters[column], predicts)
+            reason = "ids or row numbers" if is_id else None
+        if feature is None and not reason:
+            feature = _as_categories(table, column, wanted)
+            reason = None if feature else "ids or free text"
+        name = name or f"column {column + 1}"
+        if feature and not reason:
+            features[column] = feature if feature.name else feature._replace(name=name)
         else:
-            features[column] = feature
+            left_out.setdefault(reason or "", []).append(name)
     return features, left_out
 
 
-def encode(table: Table, features: list[Feature], columns: list[int | None]) -> np.ndarray:
-    """Float32 inputs. Missing cells, unknown categories and absent columns are NaN."""
-    widths = [1 if feature.categories is None else len(feature.indicators) for feature in features]
+def _as_categories(table: Table, column: int, wanted: bool) -> Feature | None:
+    name, texts = table.names[column], table.text(column)
+    count = int(np.count_nonzero(table.kinds[:, column]))
+    # Spellings that differ in case make at most a few times as many levels.
+    if not wanted and (named_as_id(name) or len(set(texts)) > 4 * MAX_CATEGORIES):
+        return None
+    declared = column in table.nominal
+    if not wanted and is_free_text(len(find_levels(texts, table.dialect, declared)[0]), count):
+        return None
+    levels, codes = find_levels(written_levels(table, column), table.dialect, declared)
+    ticks = len(levels) == 1 and codes.min() < 0  # a mark or a blank
+    return Feature(name, ("", *levels) if ticks else tuple(levels))
+
+
+def needs_float64(x: np.ndarray, names: Callable[[int], str]) -> bool:
+    """Whether float32 would flatten a column, such as times, that lies far from 0."""
+    if x.dtype.itemsize < 4 or x.dtype == np.float32 or not x.size:
+        return False
+    low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
+    if len(huge := np.flatnonzero(np.fmax(-low, high) > np.finfo(np.float32).max)):
+        raise ValueError(f"{names(huge[0])!r} holds a number that is too large for float32")
+    return bool(((low < high) & (np.abs(low) > 2**16 * (high - low))).any())
+
+
+def encode(
+    table: Table, features: list[Feature], columns: list[int | None], exact: bool = False
+) -> np.ndarray:
+    """Inputs, in float32 unless that loses a column or they must be `exact`.
+
+    Missing cells, unknown categories and absent columns are NaN.
+    """
+    widths = [len(each.inputs) if each.categories or each.marks else 1 for each in features]
     starts = np.cumsum([0, *widths])
-    x = np.full((len(table.numbers), starts[-1]), np.nan, np.float32)
-    sources, places = [], []
-    for feature, column, start in zip(features, columns, starts, strict=False):
-        if column is not None and feature.categories is None:
-            sources.append(column)
-            places.append(start)
-        elif column is not None:
-            spellings = np.array([fold(cell) for cell in table.text(column)], object)
-            known = np.isin(spellings, feature.categories or ())
-            indicators = np.array(feature.indicators, object)
-            x[known, start : start + len(indicators)] = spellings[known, None] == indicators
-    x[:, places] = table.numbers[:, sources]
+    check_shape(len(table), starts[-1])
+    found = [each for each in zip(features, columns, starts, strict=False) if each[1] is not None]
+    numeric = [(column, start) for each, column, start in found if each.categories is None]
+    sources, places = np.array(numeric, int).reshape(-1, 2).T
+    for block in (sources[each] for each in _blocks(len(sources), len(table))):
+        exact |= needs_float64(table.numbers[:, block], lambda at, b=block: table.names[b[at]])  # type: ignore[misc]
+    x = np.full((len(table), starts[-1]), np.nan, float if exact else np.float32)
+    for rows in _blocks(*table.numbers.shape):
+        x[rows, places] = table.numbers[rows].take(sources, 1)
+    for feature, column, start in found:
+        assert column is not None
+        if levels := feature.categories or feature.marks:
+            codes, count = match_levels(table, column, levels), len(feature.indicators)
+            known = codes >= 0 if feature.categories else table.kinds[:, column] != MISSING
+            start += feature.categories is None
+            x[known, start : start + count] = codes[known, None] == np.arange(len(levels))[-count:]
     return x

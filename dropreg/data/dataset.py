@@ -8,15 +8,18 @@ from itertools import zip_longest
 
 import numpy as np
 
-from dropreg.data import cells
-from dropreg.data.columns import Feature, choose_features, encode
-from dropreg.data.genotypes import MISSING_GENOTYPE, Matrix
-from dropreg.data.labels import NoCommonIdError, classes_of, column_named, join, some
-from dropreg.data.names import named_as_id
-from dropreg.data.sources import open_source
+from dropreg.data import groups as grouping
+from dropreg.data.cells import LIMIT, WORD, Dialect, fold, some, tidy
+from dropreg.data.columns import Feature, choose_features, encode, needs_float64
+from dropreg.data.labels import NoCommonIdError, id_columns, join, open_labels, sample_ids
+from dropreg.data.layout import check_header
+from dropreg.data.plink import MISSING_GENOTYPE, Matrix
+from dropreg.data.sources import PathLike, Source, open_source
 from dropreg.data.table import Table
+from dropreg.data.targets import Target, read_target
+from dropreg.data.turning import SAMPLE_ID, turned
 
-PathLike = str | os.PathLike[str]
+Words = str | Sequence[str]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,13 +27,15 @@ class Dataset:
     """Labelled samples, not yet imputed or scaled.
 
     Attributes:
-        x: (n, d). Float32 with NaN for missing values, or int8 with −127.
-        y: Class indices, (n,).
-        classes: Their names.
+        x: (n, d). Floats with NaN for missing values, or int8 with −127.
+        y: Class indices, or the numbers of a numeric target, (n,).
+        classes: Their names; empty for a numeric target.
         features: The file's columns behind `x`. A categorical one fills several.
-        groups: Each row's group, if a column was named for it.
-        source, target: Where the data and the classes came from.
+        groups: Each row's group, such as a person or a family, or None.
+        source, target: Where `x` and `y` came from.
         notes: What was left out, encoded or found missing.
+        ids: Each row's id, or else its number in the file.
+        dialect: The markers of missing values that were given, for reading new files alike.
     """
 
     x: np.ndarray
@@ -41,6 +46,8 @@ class Dataset:
     source: str
     target: str
     notes: list[str]
+    ids: list[str] = dataclasses.field(default_factory=list)
+    dialect: Dialect = dataclasses.field(default_factory=Dialect)
 
     @property
     def missing(self) -> float:
@@ -48,8 +55,9 @@ class Dataset:
         return missing_code(self.x)
 
     def __repr__(self) -> str:
-        shape = f"{len(self.x)} samples × {self.x.shape[1]} features, {len(self.classes)} classes"
-        return "\n  ".join([f"{self.source}: {shape} of {self.target!r}", *self.notes])
+        shape = f"{len(self.x)} samples × {self.x.shape[1]} features"
+        kind = f"{len(self.classes)} classes of" if self.classes else "regression of"
+        return "\n  ".join([f"{self.source}: {shape}, {kind} {self.target!r}", *self.notes])
 
 
 def missing_code(x: np.ndarray) -> float:
@@ -58,44 +66,35 @@ def missing_code(x: np.ndarray) -> float:
 
 def count_missing(x: np.ndarray) -> int:
     if x.dtype != np.int8:
-        return int(np.isnan(x).sum())
+        return int(np.isnan(x).sum()) if np.isnan(x.min()) else 0
     return 0 if x.min() >= 0 else int(np.sum([np.sum(row == MISSING_GENOTYPE) for row in x]))
 
 
-def _names(names: str | Sequence[str]) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names
+def as_tuple(words: Words) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(map(str, words))
 
 
-def sample_table(content: Table | Matrix) -> Table:
-    return content.samples if isinstance(content, Matrix) else content
+def without_repeated_headers(table: Table) -> Table:
+    """Files that are pasted together repeat their header."""
+    named = [column for column in table.wordy[:100] if table.names[column]]
+    if not named or len(named) < sum(map(bool, table.names[:100])):
+        return table
+    rows = np.arange(len(table))
+    for column in named:
+        rows = rows[table.spell(rows, column) == table.names[column]]
+    return table.rows(~np.isin(np.arange(len(table)), rows))
 
 
-def _join_either_way(
-    content: Table | Matrix, labels: Table, target: int, id_name: str | None, may_turn: bool
-) -> tuple[Table | Matrix, int, np.ndarray]:
-    table = sample_table(content)
-    try:
-        return content, *join(table, labels, target, id_name)
-    except NoCommonIdError:
-        if may_turn and isinstance(content, Table):
-            return _join_either_way(content.transposed(), labels, target, id_name, False)
-        raise
-
-
-def _repeated_headers(table: Table) -> np.ndarray:
-    """Rows that spell out the header again, as when files are pasted together."""
-    matches = sum(
-        (words == table.names[column]).astype(int) for column, words in table.words.items()
-    )
-    return np.broadcast_to(matches >= max(2, len(table.names) / 2), len(table.numbers))
-
-
-def _repeated_id(table: Table) -> str | None:
-    """A column of ids that recur, such as patients with several visits."""
-    for column, name in enumerate(table.names[:100]):
-        if named_as_id(name) and all(ids := table.text(column)) and 10 <= len(set(ids)) < len(ids):
-            return name
-    return None
+def _upright(opened: Source, target: str, has_labels: bool, in_rows: bool | None) -> Table:
+    table = opened.table
+    if opened.matrix or (table.names[0] == SAMPLE_ID and table.annotations):
+        return table
+    table = without_repeated_headers(table)
+    if in_rows is None and not has_labels and not table.find(target) and 0 in table.wordy:
+        in_rows = fold(target) in map(fold, set(table.spelled(0)))
+    if not in_rows and not has_labels:
+        check_header(table, next(iter(table.find(target)), None))
+    return turned(table) if in_rows else table
 
 
 def read(
@@ -103,103 +102,163 @@ def read(
     target: str | None = None,
     *,
     labels: PathLike | None = None,
+    task: str | None = None,
     id_column: str | None = None,
     groups: str | None = None,
-    drop: str | Sequence[str] = (),
-    use: str | Sequence[str] = (),
-    categorical: str | Sequence[str] = (),
+    drop: Words = (),
+    use: Words = (),
+    categorical: Words = (),
+    missing: Words = (),
+    not_missing: Words = (),
     sheet: str | None = None,
     decimal: str | None = None,
     features_in_rows: bool | None = None,
     drop_unmatched: bool = False,
 ) -> Dataset:
-    """Reads a classification data set.
+    """Reads a data set for classification or regression.
 
     Args:
-        source: A file (CSV, TSV, xlsx, ARFF, npz, PLINK bed or raw), "openml:NAME_OR_ID", or
-            "breast_cancer", "digits", "iris" or "wine".
-        target: The column of classes. Named data sets and npz files have their own.
+        source: A file (CSV, TSV, xlsx, Parquet, ARFF, npz, a GEO series matrix, PLINK bed or raw),
+            "openml:NAME_OR_ID", or "breast_cancer", "digits", "iris" or "wine".
+        target: The column to predict. Named data sets and npz files have their own.
         labels: A second file that holds the target, joined on sample ids.
+        task: "classification" or "regression"; by default, told from the target's values.
         id_column: The column to join on, if it cannot be told.
-        groups: A column, such as a family, whose rows must stay in the same fold.
-        drop, use, categorical: Columns to leave out, to keep though they look like ids, and to
-            encode as categories though they hold numbers.
+        groups: A column whose rows must stay in the same fold; by default, any id that recurs.
+        drop, use, categorical: Columns to leave out, to keep though they look like ids or
+            annotations, and to encode as categories though they hold numbers.
+        missing, not_missing: More markers of missing values, and usual ones that are values here.
         sheet, decimal, features_in_rows: Told from the file unless given.
         drop_unmatched: Leave out samples that `labels` lacks, in place of an error.
 
     >>> read("iris")
     iris: 150 samples × 4 features, 3 classes of 'target'
     """
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', got {decimal!r}")
-    opened = open_source(os.fspath(source), sheet, target, decimal)
-    content, target = opened.content, target or opened.target
+    dialect = Dialect(decimal, as_tuple(missing), as_tuple(not_missing))
+    opened = open_source(source, dialect, sheet, target)
+    target = target or opened.target
     if target is None:
-        raise ValueError("name the column of classes with --target")
-    notes, skip = [], set()
-    undecided = features_in_rows is None
-    if isinstance(content, Table):
-        in_rows = labels is None and not content.find(target) and 0 in content.words
-        if undecided and in_rows:
-            features_in_rows = cells.fold(target) in map(cells.fold, content.words[0])
-        content = content.transposed() if features_in_rows else content
+        raise ValueError("name the column to predict with --target")
+    table, notes = _upright(opened, target, labels is not None, features_in_rows), list[str]()
 
-    group_values = None
-    if labels is not None:
-        other = sample_table(open_source(os.fspath(labels), None, target, decimal).content)
-        column = column_named(other, target, "target")
-        content, id_index, values = _join_either_way(content, other, column, id_column, undecided)
-    table = sample_table(content)
+    rows = np.arange(len(table))
     if labels is None:
-        values = table.text(column_named(table, target, "target"))
+        described, column, joined = table, table.column(target, "target"), []
     else:
-        unmatched = table.text(id_index)[[value is None for value in values]]
-        if len(unmatched) and not drop_unmatched:
+        described, column = open_labels(labels, target, table, dialect)
+        try:
+            found = join(table, described, column, id_column)
+        except NoCommonIdError as error:
+            if features_in_rows is not None or opened.matrix or table.annotations:
+                raise
+            try:
+                found = join(table := turned(table), described, column, id_column)
+            except ValueError:
+                raise error from None
+        if (found.places < 0).any() and not drop_unmatched:
+            unmatched = table.text(found.column)[found.places < 0]
             raise ValueError(
-                f"{len(unmatched)} of {len(values)} sample ids are not in the labels "
+                f"{len(unmatched)} of {len(table)} sample ids are not in the labels "
                 f"({some(unmatched)}); --drop-unmatched leaves them out"
             )
-        skip.add(id_index)
-        notes.append(f"labels joined on {table.names[id_index]!r}")
-        if groups and other.find(groups) and not table.find(groups):
-            group_values = join(table, other, other.find(groups)[0], id_column)[1]
-    if id_column and not (labels is not None and other.find(id_column)):
-        column_named(table, id_column, "id column")
-    if groups is None and (groups := _repeated_id(table)):
-        notes.append(f"rows that share their {groups!r} stay in the same fold")
-    if groups and group_values is None:
-        group_values = table.text(column_named(table, groups, "groups column"))
-    skip.update(*(table.find(name) for name in (target, groups, id_column) if name))
+        notes.append(f"labels joined on {table.names[found.column]!r}")
+        rows, joined = np.flatnonzero(found.places >= 0), [found.column]
+        described = described.rows(found.places[rows])
+    if id_column and not described.find(id_column):
+        table.column(id_column, "id column")
+    outcome = read_target(described, column, task)
+    kept = np.isin(np.arange(len(table)), rows[outcome.known])
+    if not kept.all():
+        notes.append(f"left out {np.count_nonzero(~kept)} rows without a label")
 
-    labelled = values.astype(bool) & ~_repeated_headers(table)
-    if not labelled.all():
-        notes.append(f"left out {np.count_nonzero(~labelled)} rows without a label")
-    classes, y = classes_of(values[labelled])
-    if group_values is not None and not all(group_values[labelled]):
-        raise ValueError(f"the groups column {groups!r} has empty cells")
-
-    if isinstance(content, Matrix):
-        x, features = _from_matrix(content, labelled, _names(drop), notes)
+    choices = _Choices(target, groups, as_tuple(drop), as_tuple(use), as_tuple(categorical))
+    ids = {*joined, *(table.find(id_column) if id_column else ())}
+    whole, table = table, table.rows(kept)
+    other = None if labels is None else described.rows(outcome.known)
+    matrix = opened.matrix
+    if matrix and not kept.all():
+        matrix = matrix._replace(values=matrix.values[kept])
+    codes, more_ids = _find_groups(table, other, matrix, outcome, choices, ids, notes)
+    if matrix:
+        (x, features), used = _from_matrix(matrix, choices.drop, notes), table.find(target)
     else:
-        skip.update(column_named(table, name, "column to drop") for name in _names(drop))
-        x, features = _from_table(
-            table.rows(labelled), skip, _names(use), _names(categorical), notes
-        )
+        truth = (other or table).text(column)
+        chosen = _choose(table, outcome, truth, choices, ids, more_ids, notes)
+        features, used = list(chosen.values()), [*chosen, *table.find(target)]
+        x = encode(table, features, list(chosen))
     if not features:
-        raise ValueError(f"{os.fspath(source)} has no usable feature ({'; '.join(notes)})")
-    if missing := count_missing(x):
-        notes.append(f"{missing} missing values will get their column's mean in the training rows")
-    group_keys = (
-        None if group_values is None else np.array([*map(cells.fold, group_values[labelled])])
+        raise ValueError(f"{tidy(source)} has no usable feature ({'; '.join(notes)})")
+    if repeated := [name for name, n in Counter(each.name for each in features).items() if n > 1]:
+        notes.append(f"equal names cannot be matched in a new file, so rename {some(repeated)}")
+    if count := count_missing(x):
+        notes.append(f"{count} missing values will get their column's mean in the training rows")
+    names = sample_ids(whole, sorted(ids) or sorted(set(id_columns(whole)) - set(used)))
+    return Dataset(
+        *(x, outcome.y, outcome.classes, features, codes),
+        *(tidy(os.path.basename(source)), tidy(target), notes),
+        *([names[row] for row in np.flatnonzero(kept)], dialect._replace(decimal=None)),
     )
-    name = cells.tidy(os.path.basename(source))
-    return Dataset(x, y, classes, features, group_keys, name, cells.tidy(target), notes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choices:
+    """The names of columns that the user gave."""
+
+    target: str
+    groups: str | None
+    drop: tuple[str, ...]
+    use: tuple[str, ...]
+    categorical: tuple[str, ...]
+
+
+def _places(table: Table, *names: str | None) -> set[int]:
+    return {place for name in names if name for place in table.find(name)}
+
+
+def _find_groups(
+    table: Table,
+    labels: Table | None,
+    matrix: Matrix | None,
+    outcome: Target,
+    choices: _Choices,
+    ids: set[int],
+    notes: list[str],
+) -> tuple[np.ndarray | None, set[int]]:
+    """Each row's group, and the columns that turned out to be ids."""
+    tables, given = [table] if labels is None else [table, labels], None
+    if choices.groups:
+        home = next((each for each in tables if each.find(choices.groups)), table)
+        texts = grouping.folded(home, home.column(choices.groups, "groups column"))
+        if not all(texts):
+            raise ValueError(f"the groups column {choices.groups!r} has empty cells")
+        given = grouping.Column.of(choices.groups, None, texts, True)
+    settled = choices.target, choices.groups, *choices.use, *choices.categorical
+    unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
+    for each in tables:
+        is_data = each is table and not matrix
+        # PLINK's other ids recur only as numbers within each family.
+        skip = _places(each, *settled, *("IID", "PAT", "MAT") * bool(_places(each, "FID", "#FID")))
+        columns += grouping.recurring(each, skip, unused if is_data else range(len(each.names)))
+    values = matrix.values if matrix else table.numbers
+    hidden = [] if matrix else [*unused, *table.annotations, *_places(table, choices.target)]
+    features = np.setdiff1d(np.arange(values.shape[1]), hidden)
+    found = grouping.find_groups(columns, given, outcome, values, features)
+    if found.codes is not None:
+        notes.append(
+            f"rows that share their {' or '.join(map(repr, found.names))} stay in the same fold "
+            f"({found.codes.max() + 1} groups)"
+        )
+    return found.codes, found.ids
 
 
 def _from_matrix(
-    matrix: Matrix, rows: np.ndarray, drop: Sequence[str], notes: list[str]
+    matrix: Matrix, drop: Sequence[str], notes: list[str]
 ) -> tuple[np.ndarray, list[Feature]]:
-    x = matrix.values if rows.all() else matrix.values[rows]
+    x = matrix.values
+    if x.dtype != np.int8 and not needs_float64(x, matrix.names.__getitem__):
+        x = x.astype(np.float32, copy=False)
+    elif x.dtype != np.int8:
+        x = x.astype(float, copy=False)
     pairs = zip_longest(matrix.names, matrix.alleles or ())
     features = [Feature(name, None, alleles) for name, alleles in pairs]
     if not drop:
@@ -211,23 +270,48 @@ def _from_matrix(
     return x[:, kept], [features[column] for column in kept]
 
 
-def _from_table(
-    table: Table, skip: set[int], use: Sequence[str], categorical: Sequence[str], notes: list[str]
-) -> tuple[np.ndarray, list[Feature]]:
-    forced = (
-        {column_named(table, name, "column") for name in names} for names in (use, categorical)
-    )
-    chosen, left_out = choose_features(table, skip, *forced)
-    notes += [f"left out as {reason}: {some(names)}" for reason, names in left_out.items()]
+def _choose(
+    table: Table,
+    outcome: Target,
+    truth: np.ndarray,
+    choices: _Choices,
+    ids: set[int],
+    more_ids: set[int],
+    notes: list[str],
+) -> dict[int, Feature]:
+    """`truth` is the target as it was written."""
+    skip = ids | more_ids | _places(table, choices.target, choices.groups)
+    for name in choices.drop:
+        skip.update(table.find(name) or [table.column(name, "column to drop")])
+    use, categorical = _places(table, *choices.use), _places(table, *choices.categorical)
+    for name in choices.categorical:
+        table.column(name, "column")
+    chosen, left_out = choose_features(table, skip, use, categorical, outcome.goes_with)
+    left_out.setdefault("ids", []).extend(table.names[column] for column in sorted(more_ids))
+    for column in set(table.wordy[:100]).intersection(chosen).difference(use):
+        if (table.text(column) == truth).all():
+            left_out.setdefault("copies of the target", []).append(chosen.pop(column).name)
+    notes += [f"left out as {why}: {some(names)}" for why, names in left_out.items() if names]
     if encoded := [feature.name for feature in chosen.values() if feature.categories]:
         notes.append(f"encoded as categories: {some(encoded)}")
-    strays = Counter(
-        word
-        for column, words in table.words.items()
-        if column in chosen and chosen[column].categories is None
-        for word in words[words != ""]
-    )
-    if strays:
-        notes.append(f"{strays.total()} stray cells count as missing: {some(strays)}")
-    features = list(chosen.values())
-    return encode(table, features, list(chosen)), features
+    notes += describe_cells(table, chosen)
+    return chosen
+
+
+def describe_cells(table: Table, features: dict[int, Feature]) -> list[str]:
+    """Notes on the cells of numeric features that are not plain numbers."""
+    found: dict[str, Counter[str]] = {}
+    for column in filter(features.__contains__, table.wordy):
+        kinds, marks = table.kinds[:, column], features[column].marks or ()
+        rows = np.flatnonzero(np.isin(kinds, [LIMIT, WORD]) & (not features[column].categories))
+        for kind, word in zip(kinds[rows], table.spell(rows, column), strict=True):
+            what = (
+                "cells are taken at their limit"
+                if kind == LIMIT
+                else "stray cells count as missing"
+            )
+            what = (
+                "cells lie off their scale, and get an indicator" if fold(word) in marks else what
+            )
+            found.setdefault(what, Counter())[word] += 1
+    return [f"{words.total()} {what}: {some(words)}" for what, words in found.items()]

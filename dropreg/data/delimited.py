@@ -1,103 +1,84 @@
 """CSV, TSV and their relatives."""
 
 import csv
-import io
 import re
-import warnings
-from collections import Counter
-from itertools import chain, islice
-from pathlib import Path
+from collections.abc import Iterator
+from itertools import islice
 
-import pandas as pd
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from dropreg.data import cells
-from dropreg.data.files import read_text
-from dropreg.data.names import named_as_id
-from dropreg.data.table import Table, from_frame, header_row
+from dropreg.data.cells import Dialect
+from dropreg.data.files import check_shape
+from dropreg.data.layout import SAMPLE_ROWS, Rows, in_blocks, tabulate
+from dropreg.data.table import Table
 
 # In order of preference: commas and spaces also occur inside cells.
 _SEPARATORS = "\t;|, "
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS, _SAMPLE_CELLS = 40, 2**17, 500
-_EMPTY = ["", "NA", "N/A", "NaN", "nan", "?", "#N/A"]
-
-Layout = tuple[str, list[tuple[int, list[str]]], int]
+_BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**21, 2**13
 
 
-def _rows(text: str, separator: str) -> list[tuple[int, list[str]]]:
-    """The first rows that are not blank, each with its number."""
-    lines = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
-    lines = (line.strip() if separator == " " else line for line in lines)
-    rows, cells_seen = [], 0
-    for number, row in enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1):
-        if any(map(str.strip, row)):
-            rows.append((number, row))
-            cells_seen += len(row)
-        if len(rows) == _SAMPLE_ROWS or (len(rows) > 4 and cells_seen > _SAMPLE_CHARACTERS / 4):
-            break
-    return rows
+def lines_of(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = text.find("\n", start) + 1 or len(text)
+        yield text[start:end]
+        start = end
 
 
-def _check_last_row(text: str, separator: str, width: int) -> None:
-    end = len(text)
-    while end and text[end - 1].isspace():
-        end -= 1
-    line = text[text.rfind("\n", 0, end) + 1 :]
-    # With an odd number of quotes, the row began on an earlier line.
-    count = (
-        len(rows[0][1]) if (rows := _rows(line, separator)) and line.count('"') % 2 == 0 else width
-    )
-    if count < width and (count > 1 or not text.endswith("\n")):
-        raise ValueError(f"it looks truncated: its last row has {count} of {width} cells")
-
-
-def _layout(text: str) -> Layout:
-    """The separator, the first rows, and the usual number of cells in a row."""
-    layouts: list[Layout] = []
-    for separator in (each for each in _SEPARATORS if each in text[: 4 * _SAMPLE_CHARACTERS]):
-        rows = [] if layouts and separator == " " else _rows(text, separator)
-        widths = [len(row) for _, row in rows[len(rows) // 3 :]]
-        if widths and sum(width > 1 for width in widths) >= 0.7 * len(widths):
-            layouts.append((separator, rows, Counter(widths).most_common(1)[0][0]))
-    if not layouts:
-        raise ValueError("it holds no table of at least two columns")
+def _separator(text: str) -> str:
+    lines = list(islice(re.finditer(r"[^\n]*[^\s,;|][^\n]*", text[: 2**22]), 20 * SAMPLE_ROWS))
+    lines = [line for line in lines if not re.match('"?[#!]', line[0])] or lines
+    # Quoted cells may hold any of the separators.
+    sample = [
+        re.sub('"[^"]*"', "_", line[0][:_SAMPLE_CHARACTERS]).strip(" ")
+        for line in lines[:SAMPLE_ROWS]
+    ]
+    late = sample[len(sample) // 3 :]
+    common = [each for each in _SEPARATORS if sum(each in line for line in late) >= 0.7 * len(late)]
+    marks = [each for each in common if each != " "] or common or ["\t"]
     # A mark that only occurs inside cells leaves the header in one piece.
-    return min(layouts, key=lambda layout: sum(len(row) == 1 for _, row in layout[1]))
+    return max(marks, key=lambda mark: sum(mark in line for line in sample))
 
 
-def read_delimited(path: Path, decimal: str | None) -> Table:
-    text = read_text(path)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    separator, rows, width = _layout(text)
-    top = header_row([row for _, row in rows])
-    header_number, names = rows[top]
-    if len(rows) == top + 1:
-        raise ValueError("it has a header but no rows")
-    _check_last_row(text, separator, width)
-    if len(names) == width - 1 and any(row[-1].strip() for _, row in rows[top + 1 :]):
-        names = ["", *names]  # R leaves out the heading of its row names
-    names += [""] * (width - len(names))
+def _quoted_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    lines = map(str.strip, lines_of(text)) if separator == " " else lines_of(text)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"a quote in line {line} is not closed at the end of its cell") from error
 
-    if decimal is None:
-        sample = islice(chain.from_iterable(row for _, row in rows[top + 1 :]), _SAMPLE_CELLS)
-        decimal = cells.decimal_mark(
-            cell for cell in sample if not re.fullmatch(r"-?\d+,\d{3}", cell)
-        )
-    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-        frame = pd.read_csv(
-            io.BytesIO(text.encode()),
-            sep=r"\s+" if separator == " " else separator,
-            skiprows=header_number,
-            header=None,
-            names=range(len(names)),
-            dtype={column: str for column, name in enumerate(names[:100]) if named_as_id(name)}
-            or None,
-            decimal=decimal or ".",
-            skipinitialspace=True,
-            keep_default_na=False,
-            na_values=_EMPTY,
-            low_memory=width < 1000,  # reading in chunks is faster, unless each is a few rows
-        )
-    if not isinstance(frame.index, pd.RangeIndex):
-        raise ValueError(f"its first row has more cells than the {len(names)} in its header")
-    return from_frame(frame, names, decimal)
+
+def _plain_rows(text: str, separator: str) -> Iterator[Rows]:
+    """Without quotes, a whole block is split at once."""
+    start, line = 0, 1
+    while start < len(text):
+        end = text.find("\n", start + _BLOCK_CHARACTERS) + 1 or len(text)
+        if separator != " " and end - start > 2 * _BLOCK_CHARACTERS:
+            check_shape(1, text.count(separator, start + _BLOCK_CHARACTERS, end))
+        lines = pc.split_pattern(pa.array([text[start:end].removesuffix("\n")]), "\n").flatten()
+        if separator == " ":
+            cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+        else:
+            cells = pc.split_pattern(lines, separator)
+        rows = Rows(cells, line + np.arange(len(lines)))
+        yield rows.where(pc.binary_length(lines).to_numpy() > 0)
+        start, line = end, line + len(lines)
+
+
+def read_delimited(text: str, dialect: Dialect, header: str | None = None) -> Table:
+    """With a `header`, the file has none, and its cells are separated by any white space."""
+    separator = " " if header else _separator(text)
+    if header:
+        text = f"{header}\n{text}"
+    elif separator != " ":
+        check_shape(text.count(separator) + text.count("\n"), 1)
+    quoted = '"' in text and not header
+    rows = in_blocks(_quoted_rows(text, separator)) if quoted else _plain_rows(text, separator)
+    # Where cells are separated by semicolons, a point often separates thousands.
+    return tabulate(rows, dialect, doubts_points=separator == ";", has_titles=not header)

@@ -1,107 +1,121 @@
-"""PLINK files, kept at one byte a genotype."""
+"""PLINK's files, by PLINK's rules. Genotypes are kept at one byte each."""
 
-import dataclasses
-import io
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from bed_reader import open_bed
 
+from dropreg.data.cells import MISSING, Dialect, tidy
+from dropreg.data.delimited import lines_of
 from dropreg.data.files import read_text
-from dropreg.data.table import Table, from_frame
+from dropreg.data.table import Table, from_text
 
 MISSING_GENOTYPE = -127
 MAX_GENOTYPES = 2**33
 _PEOPLE = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
+_HEADING = re.compile(r"(.+)_([^_(]+)(?:\(/(.+)\))?")
+
+Alleles = tuple[str, str]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Matrix:
-    """Features that need no cleaning, beside a table of what is known about each sample.
-
-    For SNPs, `alleles` holds the counted allele and the other one, with "" if it is unknown.
-    """
+class Matrix(NamedTuple):
+    """Features that need no cleaning. For SNPs, `alleles` holds the counted one and the other."""
 
     values: np.ndarray
     names: list[str]
-    samples: Table
-    alleles: list[tuple[str, str]] | None = None
+    alleles: list[Alleles] | None = None
 
 
-def _people(frame: pd.DataFrame) -> Table:
-    """Individual ids, sex and phenotype, with PLINK's codes for unknown values made missing."""
-    phenotype = pd.to_numeric(frame["PHENOTYPE"], errors="coerce")
-    unknown = [-9, 0] if phenotype.isin([-9, 0, 1, 2]).all() else [-9]
-    sex = pd.to_numeric(frame["SEX"], errors="coerce")
-    known = {
-        "SEX": sex.where(sex > 0),
-        "PHENOTYPE": frame["PHENOTYPE"].mask(phenotype.isin(unknown)),
-    }
-    return from_frame(pd.DataFrame({"IID": frame["IID"], **known}))
+def without_codes(table: Table, column: int) -> Table:
+    """A phenotype of −9 is unknown, and so is 0 beside 1 for controls and 2 for cases."""
+    values = table.numbers[:, column]
+    status = np.isin(values[~np.isnan(values)], [-9, 0, 1, 2]).all() and 2 in values
+    codes = [code for code in (-9, 0)[: 1 + status] if str(code) not in table.dialect.not_missing]
+    return _blank(table, column, np.isin(values, codes))
 
 
-def read_bed(path: Path) -> Matrix:
+def _blank(table: Table, column: int, rows: np.ndarray) -> Table:
+    numbers, kinds = table.numbers.copy(), table.kinds.copy()
+    numbers[rows, column], kinds[rows, column] = np.nan, MISSING
+    return table.replace(numbers=numbers, kinds=kinds)
+
+
+def _people(rows: list[list[str]], dialect: Dialect) -> Table:
+    columns = dict(zip(_PEOPLE, zip(*rows, strict=True), strict=True))
+    table = from_text(dict(columns), dialect._replace(decimal="."))
+    for name in ("FID", "PAT", "MAT"):
+        table = _blank(table, _PEOPLE.index(name), np.array(columns[name]) == "0")
+    table = _blank(table, 4, table.numbers[:, 4] <= 0)
+    return without_codes(table, 5)
+
+
+def _fields(path: Path) -> list[list[str]]:
+    if not path.is_file():
+        raise ValueError(f"{path.name} must lie beside it")
+    rows = [line.split() for line in read_text(path).splitlines()]
+    for line, row in enumerate(rows, 1):
+        if row and len(row) < 6:
+            raise ValueError(f"line {line} of {path.name} has {len(row)} fields, not 6")
+    if not any(rows):
+        raise ValueError(f"{path.name} is empty")
+    return [row[:6] for row in rows if row]
+
+
+def read_bed(path: Path, dialect: Dialect) -> tuple[Table, Matrix]:
     path = path.with_suffix(".bed")
-    with open_bed(path, count_A1=True) as bed:
-        people, snps = bed.iid_count, bed.sid_count
-        if people * snps > MAX_GENOTYPES:
-            raise ValueError(
-                f"{people} × {snps} is more than the limit of {MAX_GENOTYPES} genotypes"
-            )
-        expected = 3 + snps * -(-people // 4)
-        if path.stat().st_size != expected:
-            raise ValueError(
-                f"it is truncated or does not match its .bim and .fam, which need {expected} bytes"
-            )
-        names = bed.sid.astype(object)
-        for index in np.flatnonzero(names == "."):
-            names[index] = f"{bed.chromosome[index]}:{bed.bp_position[index]}"
-        return Matrix(
-            bed.read(dtype="int8", order="C"),
-            names.tolist(),
-            _people(pd.DataFrame({"IID": bed.iid, "SEX": bed.sex, "PHENOTYPE": bed.pheno})),
-            list(zip(bed.allele_1.tolist(), bed.allele_2.tolist(), strict=True)),
-        )
-
-
-def read_raw(path: Path) -> Matrix:
-    lines = [line.split(None, 6) for line in read_text(path).splitlines() if line.strip()]
-    if len(lines) < 2 or [name.lstrip("#") for name in lines[0][:6]] != _PEOPLE:
-        raise ValueError(f"a PLINK .raw file starts with {' '.join(_PEOPLE)}, and has rows")
-    headings = [re.fullmatch(r"(.+)_([^_(]+)(?:\(/(.+)\))?", name) for name in lines[0][6].split()]
-    found = [heading for heading in headings if heading and heading[2] != "HET"]
-    if len(found) < len(headings):
-        raise ValueError("its columns must be named SNP_ALLELE, as by plink --recode A")
-    counts = "\n".join(" ".join(line[6:]) for line in lines[1:]).replace(
-        "NA", str(MISSING_GENOTYPE)
-    )
-    try:
-        values = np.loadtxt(io.StringIO(counts), np.int8, ndmin=2)
-    except ValueError as error:
-        raise ValueError(f"it is truncated, or holds more than counts: {error}") from error
-    if values.shape != (len(lines) - 1, len(found)):
-        raise ValueError("it is truncated: its rows do not match its header")
-    return Matrix(
-        values,
-        [heading[1] for heading in found],
-        _people(pd.DataFrame([line[:6] for line in lines[1:]], columns=_PEOPLE)),
-        [(heading[2], heading[3] or "") for heading in found],
-    )
-
-
-def counts_other_allele(name: str, wanted: tuple[str, str], given: tuple[str, str]) -> bool:
-    """Whether a file's count must become 2 − count. PLINK writes 0 for an allele never seen."""
-    ours, theirs = ([a.upper() if a not in "0." else "" for a in pair] for pair in (wanted, given))
-    same = any(a and a == b for a, b in zip(ours, theirs, strict=True))
-    crossed = any(a and a == b for a, b in zip(ours, theirs[::-1], strict=True))
-    seen = {*ours, *theirs} - {""}
-    # With one allele from each file, a complementary pair could be the other strand.
-    clear = same or crossed or (len(seen) == 2 and seen not in ({"A", "T"}, {"C", "G"}))
-    if len(seen) > 2 or not clear:
+    if path.stat().st_size > MAX_GENOTYPES // 4 + 3:
+        raise ValueError(f"it holds more than {MAX_GENOTYPES:,} genotypes, the limit")
+    people, snps = (_fields(path.with_suffix(suffix)) for suffix in (".fam", ".bim"))
+    expected = 3 + len(snps) * -(-len(people) // 4)
+    if path.stat().st_size != expected:
         raise ValueError(
-            f"SNP {name!r} has alleles {'/'.join(given)!r} here but {'/'.join(wanted)!r} in the "
-            "model; check the strand and the genome build"
+            f"it is truncated or does not match its .bim and .fam, which need {expected} bytes"
         )
-    return crossed if same or crossed else bool(ours[0]) == bool(theirs[0])
+    with open_bed(path, iid_count=len(people), sid_count=len(snps), count_A1=True) as bed:
+        counts = bed.read(dtype="int8", order="C")
+    names = [f"{snp[0]}:{snp[3]}" if snp[1] == "." else snp[1] for snp in snps]
+    names = names if "".join(names).isprintable() else list(map(tidy, names))
+    return _people(people, dialect), Matrix(counts, names, [(snp[4], snp[5]) for snp in snps])
+
+
+def _counts(text: str) -> np.ndarray:
+    """One person's genotypes, or dosages."""
+    codes = np.frombuffer(text.replace("NA", "3").encode(), np.uint8)
+    if len(codes) % 2 and (codes[1::2] <= 32).all() and not re.search("[^012NA \t]", text):
+        digits = codes[::2].view(np.int8) - 48
+        if digits.min() >= 0 and digits.max() <= 3:
+            return np.where(digits == 3, np.int8(MISSING_GENOTYPE), digits)
+    dosages = np.array(text.replace("NA", "nan").split(), np.float32)
+    if (dosages < 0).any() or (dosages > 2).any():
+        raise ValueError("not a count")
+    return dosages
+
+
+def read_raw(text: str, dialect: Dialect) -> tuple[Table, Matrix]:
+    lines = ((number, line) for number, line in enumerate(lines_of(text), 1) if line.strip())
+    header = next(lines, (0, ""))[1].lstrip("#").split()
+    if header[:6] != _PEOPLE or not header[6:]:
+        raise ValueError(f"a PLINK .raw file starts with {' '.join(_PEOPLE)} and its SNPs")
+    names, alleles = [], []
+    for heading in map(tidy, header[6:]):
+        if not (parts := _HEADING.fullmatch(heading)) or parts[2] == "HET":
+            raise ValueError(f"its column {heading!r} is not SNP_ALLELE, as from plink --recode A")
+        names.append(parts[1])
+        alleles.append((parts[2], parts[3] or ""))
+    people, rows = [], []
+    for number, line in lines:
+        *person, genotypes = line.rstrip().split(None, 6)
+        try:
+            rows.append(_counts(genotypes))
+        except ValueError as error:
+            raise ValueError(f"line {number} holds more than counts from 0 to 2") from error
+        if len(person) < 6 or len(rows[-1]) != len(names):
+            raise ValueError(f"line {number} does not match the header, or the file is truncated")
+        people.append(person)
+    if not rows:
+        raise ValueError("it has a header but no rows")
+    if any(row.dtype != np.int8 for row in rows):
+        rows = [np.where(row == MISSING_GENOTYPE, np.float32(np.nan), row) for row in rows]
+    return _people(people, dialect), Matrix(np.stack(rows), names, alleles)

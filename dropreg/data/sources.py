@@ -1,159 +1,119 @@
 """Opening a file or a named data set, by its kind."""
 
-import csv
 import dataclasses
-import io
+import os
 import zipfile
 import zlib
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
 import python_calamine
-from scipy.io import arff
 
-from dropreg.data import cells, files
+from dropreg.core.archives import read_arrays, unpacked_size
+from dropreg.data import files, typed
+from dropreg.data.cells import Dialect, tidy
 from dropreg.data.delimited import read_delimited
-from dropreg.data.genotypes import Matrix, read_bed, read_raw
-from dropreg.data.table import Table, from_frame, header_row
+from dropreg.data.plink import Matrix, read_bed, read_raw
+from dropreg.data.table import Table, from_frame
+from dropreg.data.workbooks import read_workbook
 
-EMBEDDED = ("breast_cancer", "digits", "iris", "wine")
-_UNREADABLE = (
-    ValueError,
-    EOFError,
-    OSError,
-    csv.Error,
-    zlib.error,
-    zipfile.BadZipFile,
-    python_calamine.CalamineError,
-    NotImplementedError,
-)
+PathLike = str | os.PathLike[str]
+
+_DAMAGED = EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError
+_UNREADABLE = *_DAMAGED, ValueError, OSError, python_calamine.CalamineError, pa.ArrowException
+_OTHER_FORMATS = {
+    "an AnnData (h5ad) file": ".h5ad",
+    "an HDF5 file": ".h5 .hdf5 .loom",
+    "a Stata file": ".dta",
+    "an SPSS file": ".sav .zsav .por",
+    "a SAS file": ".sas7bdat .xpt",
+    "an R file": ".rds .rda .rdata",
+    "a MATLAB file": ".mat",
+    "a Matrix Market file": ".mtx",
+    "a JSON file": ".json .jsonl",
+    "a Feather file": ".feather .arrow",
+    "a pickle": ".pkl .pickle",
+    "a bare array": ".npy",
+    "a GEO SOFT file, not a series matrix": ".soft",
+    "an archive": ".zip .tar .tgz .7z .bz2 .xz",
+}
+_CONVERSIONS = {".vcf": "--vcf", ".bcf": "--bcf", ".pgen": "--pfile", ".ped": "--pedmap"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A source's contents, and the target that it names itself, if any."""
+    """What is known of each sample, any features beside that, and its usual target."""
 
-    content: Table | Matrix
+    table: Table
+    matrix: Matrix | None = None
     target: str | None = None
 
 
-def _read_workbook(path: Path, sheet: str | None, wanted: str | None, decimal: str | None) -> Table:
-    if path.suffix.lower() != ".xls":
-        files.check_archive(path)
-    workbook = python_calamine.CalamineWorkbook.from_path(path)
-    names = [
-        name
-        for name in workbook.sheet_names
-        if sheet is None or cells.fold(name) == cells.fold(sheet)
-    ]
-    if not names:
-        raise ValueError(f"it has no sheet {sheet!r}, only {workbook.sheet_names}")
-    tables = {}
-    for name in names:
-        rows = workbook.get_sheet_by_name(name, load_merged_cells=False).to_python()
-        if len(rows) > 1:
-            top = header_row(rows[:40])
-            header = [f"{cell:.15g}" if isinstance(cell, float) else cell for cell in rows[top]]
-            tables[name] = from_frame(
-                pd.DataFrame(rows[top + 1 :], columns=range(len(header))), header, decimal
-            )
-    fitting = {name: table for name, table in tables.items() if wanted and table.find(wanted)}
-    # Sheets of notes have few numbers.
-    sizes = {name: np.isfinite(table.numbers).sum() for name, table in (fitting or tables).items()}
-    large = [name for name, size in sizes.items() if size >= max(sizes.values()) / 10]
-    if len(large) != 1:
-        raise ValueError(
-            f"choose one of the sheets {large} with --sheet" if large else "it is empty"
-        )
-    return tables[large[0]]
-
-
-def _read_arff(path: Path) -> Table:
-    try:
-        records, description = arff.loadarff(io.StringIO(files.read_text(path), newline=None))
-    except (IndexError, StopIteration) as error:
-        raise ValueError("it is truncated, or a row has too few cells") from error
-    columns = {
-        name: pd.Categorical(records[name].astype(str)) if kind == "nominal" else records[name]
-        for name, kind in zip(description.names(), description.types(), strict=True)
-    }
-    return from_frame(pd.DataFrame(columns), [name.strip("'\"") for name in columns])
-
-
-def _read_npz(path: Path) -> Source:
-    files.check_archive(path)
-    with np.load(path, allow_pickle=False) as archive:
-        arrays = dict(archive)
+def _read_npz(path: Path, dialect: Dialect) -> Source:
+    files.check_size(path, unpacked_size(path))
+    with path.open("rb") as file:
+        arrays = read_arrays(file)
     listed = arrays.pop("feature_names", None)
     matrices = [name for name, array in arrays.items() if array.ndim == 2 and array.shape[1] > 1]
     matrices = [name for name in arrays if name.lower() == "x"] or matrices
-    if len(matrices) != 1 or arrays[matrices[0]].ndim != 2:
-        raise ValueError(f"it needs one matrix named x, but holds {list(arrays)}")
-    x = arrays.pop(matrices[0])
-    names = (
-        [f"x{column}" for column in range(x.shape[1])]
-        if listed is None
-        else list(map(cells.tidy, listed))
-    )
+    if len(matrices) != 1 or (x := arrays.pop(matrices[0])).ndim != 2 or x.dtype.kind not in "biuf":
+        raise ValueError(f"it needs one matrix of numbers named x, but holds {[*arrays]}")
+    files.check_shape(1, x.shape[1])
+    names = [f"x{i}" for i in range(x.shape[1])] if listed is None else listed.astype(str).ravel()
     if len(names) != x.shape[1]:
         raise ValueError(f"it has {len(names)} feature_names for {x.shape[1]} columns")
-    vectors = {name: a.ravel() for name, a in arrays.items() if a.shape in ((len(x),), (len(x), 1))}
-    # The row numbers keep a row whose label is missing from passing for a blank one.
-    samples = from_frame(pd.DataFrame({"": np.arange(len(x)), **vectors}))
-    values = x if x.dtype == np.int8 else x.astype(np.float32, copy=False)
-    return Source(Matrix(values, names, samples), "y" if "y" in vectors else None)
+    vectors = {
+        name: array.ravel().astype(str) if array.dtype.kind == "S" else array.ravel()
+        for name, array in arrays.items()
+        if array.shape in ((len(x),), (len(x), 1))
+    }
+    samples = from_frame(pd.DataFrame(vectors, index=range(len(x))), dialect)
+    return Source(samples, Matrix(x, list(map(tidy, names))), "y" if "y" in vectors else None)
 
 
-def _read_named(name: str) -> Source:
-    from sklearn import datasets  # slow to import
-
-    if name in EMBEDDED:
-        bunch = getattr(datasets, f"load_{name}")(as_frame=True)
-        frame = bunch.data.assign(target=bunch.target_names[bunch.target])
-        return Source(from_frame(frame), "target")
-    wanted = name.removeprefix("openml:")
-    query = {"data_id": int(wanted)} if wanted.isdigit() else {"name": wanted}
-    bunch = datasets.fetch_openml(**query, as_frame=True)
-    return Source(from_frame(bunch.frame), next(iter(bunch.target_names), None))
-
-
-def _read_file(path: Path, sheet: str | None, wanted: str | None, decimal: str | None) -> Source:
+def _read_file(path: Path, dialect: Dialect, sheet: str | None, wanted: str | None) -> Source:
     kind = Path(path.name.lower().removesuffix(".gz").removesuffix(".bgz")).suffix
-    if kind in (".vcf", ".bcf"):
+    if kind in _CONVERSIONS:
+        given = path if kind in (".vcf", ".bcf") else path.with_suffix("")
         raise ValueError(
-            f"convert it first, with: plink2 --{kind[1:]} {path} --max-alleles 2 --make-bed --out "
-            "genotypes; then give genotypes.bed"
+            f"convert it first, with: plink2 {_CONVERSIONS[kind]} {given} --max-alleles 2 "
+            "--make-bed --out genotypes; then give genotypes.bed"
         )
     if not path.is_file():
-        raise ValueError(f"no such file; named data sets are {', '.join(EMBEDDED)} and openml:NAME")
+        named = ", ".join(typed.EMBEDDED)
+        raise ValueError(f"no such file; named data sets are {named} and openml:NAME")
+    for name, suffixes in _OTHER_FORMATS.items():
+        if kind in suffixes.split():
+            raise ValueError(f"it is {name}; save its table as CSV, Parquet or npz")
     match kind:
         case ".bed" | ".bim" | ".fam":
-            return Source(read_bed(path))
+            return Source(*read_bed(path, dialect))
         case ".raw":
-            return Source(read_raw(path))
+            return Source(*read_raw(files.read_text(path), dialect))
         case ".xlsx" | ".xlsm" | ".xls" | ".ods":
-            return Source(_read_workbook(path, sheet, wanted, decimal))
+            return Source(read_workbook(path, sheet, wanted, dialect))
         case ".arff":
-            return Source(_read_arff(path))
+            return Source(typed.read_arff(files.read_text(path), dialect))
+        case ".parquet" | ".pq":
+            return Source(typed.read_parquet(path, dialect))
         case ".npz":
-            return _read_npz(path)
-    return Source(read_delimited(path, decimal))
+            return _read_npz(path, dialect)
+    return Source(read_delimited(files.read_text(path), dialect))
 
 
 def open_source(
-    source: str | Path,
-    sheet: str | None = None,
-    wanted: str | None = None,
-    decimal: str | None = None,
+    source: PathLike, dialect: Dialect, sheet: str | None = None, wanted: str | None = None
 ) -> Source:
     """`wanted` is a column that tells the right sheet of a workbook from the others."""
-    name = str(source)
+    if dialect.decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', got {dialect.decimal!r}")
+    name = os.fspath(source)
     try:
-        if not Path(name).is_file() and (name in EMBEDDED or name.startswith("openml:")):
-            return _read_named(name)
-        return _read_file(Path(name), sheet, wanted, decimal)
+        if not Path(name).is_file() and (name in typed.EMBEDDED or name.startswith("openml:")):
+            table, target = typed.read_named(name, dialect)
+            return Source(table, None, target)
+        return _read_file(Path(name), dialect, sheet, wanted)
     except _UNREADABLE as error:
-        damaged = isinstance(error, EOFError | zipfile.BadZipFile | zlib.error)
-        reason = "it is truncated or damaged" if damaged else cells.tidy(error)
-        raise ValueError(f"cannot read {name}: {reason}") from error
+        reason = "it is truncated or damaged" if isinstance(error, _DAMAGED) else tidy(error)
+        raise ValueError(f"cannot read {tidy(name)}: {reason}") from error

@@ -1,125 +1,220 @@
-"""A grid of cells, whatever file it came from."""
+"""A grid of cells, whatever file it came from. Each keeps its spelling beside its value."""
 
 import dataclasses
-from collections.abc import Sequence
+import difflib
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dropreg.data import cells
-from dropreg.data.names import named_as_id
+from dropreg.data.cells import MISSING, NUMBER, WORD, Dialect, fold, some, tidy
+from dropreg.data.files import check_shape
+
+_VOTING_CELLS = 2000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Named columns of numbers and words.
+    """Named columns.
 
     Attributes:
         names: One for each column; it may be empty.
-        numbers: (n, d), NaN wherever a cell is not a number.
-        words: For each column that has any, its words, with "" in other rows.
+        numbers: (n, d), NaN wherever a cell has no value.
+        kinds: Of the cells, as in `cells`.
+        spell: From indices of rows and columns, of which one is a number, to those cells' text.
         nominal: Columns that the file itself declares to be categories.
+        annotations: Columns that describe the samples, and are not features.
     """
 
     names: list[str]
     numbers: np.ndarray
-    words: dict[int, np.ndarray]
+    kinds: np.ndarray
+    spell: Callable[[Any, Any], np.ndarray]
+    dialect: Dialect
     nominal: frozenset[int] = frozenset()
+    annotations: frozenset[int] = frozenset()
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def replace(self, **fields: Any) -> "Table":
+        return dataclasses.replace(self, **fields)
 
     @cached_property
-    def _positions(self) -> dict[str, list[int]]:
-        positions: dict[str, list[int]] = {}
-        for column, name in enumerate(self.names):
-            positions.setdefault(cells.fold(name), []).append(column)
-        return positions
+    def _names(self) -> "Names":
+        return Names(self.names)
 
     def find(self, name: str) -> list[int]:
-        """The columns of this name; failing that, those that differ only in case or spaces."""
-        alike = self._positions.get(cells.fold(name), [])
-        return [column for column in alike if self.names[column] == name] or alike
+        return self._names.find(name)
+
+    def column(self, name: str, role: str) -> int:
+        found = self.find(name)
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} columns are named {name!r}, so the {role} is ambiguous")
+        if not found:
+            close = difflib.get_close_matches(name, self.names[:5000], cutoff=0.5)
+            hint = f"did you mean {some(close)}?" if close else f"there are {some(self.names)}"
+            raise ValueError(f"unknown {role} {name!r}; {hint}")
+        return found[0]
+
+    @cached_property
+    def wordy(self) -> list[int]:
+        """The columns with a cell that is neither missing nor a plain number."""
+        return np.flatnonzero(self.kinds.max(0, initial=0) > NUMBER).tolist()
+
+    def spelled(self, column: int) -> np.ndarray:
+        return self.spell(np.arange(len(self)), column)
 
     def text(self, column: int) -> np.ndarray:
-        """A column as strings, with "" for missing cells, and 1 for 1.0."""
-        codes, values = pd.factorize(self.numbers[:, column])
-        spelled = np.array([*(f"{value:.15g}" for value in values), ""], object)[codes]
-        words = self.words.get(column)
-        return spelled if words is None else np.where(words != "", words, spelled)
+        """Likewise, with "" for missing cells."""
+        return np.where(self.kinds[:, column] == MISSING, "", self.spelled(column))
 
     def rows(self, which: np.ndarray) -> "Table":
         if which.dtype == bool and which.all():
             return self
-        words = {column: values[which] for column, values in self.words.items()}
-        return Table(self.names, self.numbers[which], words, self.nominal)
+        places, spell = np.arange(len(self))[which], self.spell
+        return self.replace(
+            numbers=self.numbers[which],
+            kinds=self.kinds[which],
+            spell=lambda rows, columns: spell(places[rows], columns),
+        )
 
-    def transposed(self) -> "Table":
-        """For features in rows, named by the first column. Annotation columns are left out."""
-        numeric = (~np.isnan(self.numbers)).mean(0) >= 0.5
-        samples = [column for column in range(1, len(self.names)) if numeric[column]]
-        header = from_frame(pd.DataFrame({"id": [self.names[column] for column in samples]}))
-        words = dict(header.words)
-        for row, column in enumerate(samples):
-            for feature in np.flatnonzero(self.words[column] != "") if column in self.words else ():
-                cell = self.words[column][feature]
-                words.setdefault(int(feature) + 1, np.full(len(samples), "", object))[row] = cell
-        numbers = np.hstack([header.numbers, self.numbers[:, samples].T])
-        return Table(["sample id", *self.text(0)], numbers, words)
+    def beside(self, other: "Table") -> "Table":
+        """With the other's columns last. Its cells can then be spelled only by column."""
+        width, spells = len(self.names), (self.spell, other.spell)
+        return Table(
+            self.names + other.names,
+            np.hstack([self.numbers, other.numbers]),
+            np.hstack([self.kinds, other.kinds]),
+            lambda rows, at: spells[0](rows, at) if at < width else spells[1](rows, at - width),
+            self.dialect,
+            self.nominal | {width + column for column in other.nominal},
+            self.annotations | {width + column for column in other.annotations},
+        )
 
 
-def _loses_digits(cell: object) -> bool:
-    return isinstance(cell, str) and cell.isdigit() and (len(cell) > 15 or cell.startswith("0"))
+class Names:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._places = names, dict[str, list[int]]()
+        for place, name in enumerate(names):
+            self._places.setdefault(fold(name), []).append(place)
+
+    def find(self, name: str) -> list[int]:
+        """The places of this name; failing that, of those that differ only in case or spaces."""
+        alike = self._places.get(fold(name), [])
+        return [place for place in alike if self._names[place] == name] or alike
 
 
-def from_frame(
-    frame: pd.DataFrame, names: Sequence[object] | None = None, decimal: str | None = None
+class Block(NamedTuple):
+    """Some rows of cells, as indices into their distinct, trimmed texts. The last is empty."""
+
+    codes: np.ndarray
+    texts: pa.Array
+
+    @staticmethod
+    def of(flat: pa.Array) -> "Block":
+        encoded = flat.fill_null("").dictionary_encode()
+        texts = pa.concat_arrays([pc.utf8_trim_whitespace(encoded.dictionary), pa.array([""])])
+        return Block(encoded.indices.to_numpy().astype(np.min_scalar_type(len(texts))), texts)
+
+
+def _tidied(codes: np.ndarray, spell: Callable[[np.ndarray], list[str]]) -> np.ndarray:
+    """Spells each distinct code once."""
+    places, distinct = pd.factorize(codes, use_na_sentinel=False)
+    return np.array(spell(distinct), object)[places]
+
+
+def from_blocks(
+    names: Sequence[object], blocks: list[Block], dialect: Dialect, doubts_points: bool = False
 ) -> Table:
-    """Leaves out blank rows. Only columns that pandas did not read as numbers are looked at."""
-    names = list(frame.columns if names is None else names)
-    frame.columns = pd.RangeIndex(len(names))
-    plain = frame.select_dtypes("number", exclude="timedelta")
-    textual = np.setdiff1d(frame.columns, plain.columns).tolist()
+    if dialect.decimal is None:
+        marked = (
+            texts.filter(pc.match_substring_regex(texts, r"^\PL*\d[.,]\d[^\pL]*([eE]\PL*)?$"))
+            for _, block_texts in blocks
+            for texts in (block_texts[:_VOTING_CELLS], block_texts[_VOTING_CELLS:])
+        )
+        voters = islice(map(str, chain.from_iterable(marked)), _VOTING_CELLS)
+        dialect = dialect._replace(decimal=cells.decimal_mark(voters, doubts_points))
+    parsed = [cells.parse_all(block.texts, dialect) for block in blocks]
+    # The shortest cells are whole numbers, which float32 holds in half the memory.
+    short = not any(
+        (np.abs(values) > 2**24).any() or (values % 1 > 0).any() for values, _ in parsed
+    )
+    starts = np.cumsum([0, *(len(block.codes) for block in blocks)])
+    numbers = np.empty((starts[-1], len(names)), np.float32 if short else float)
+    kinds = np.empty(numbers.shape, np.int8)
+    for (codes, _), parts, start in zip(blocks, parsed, starts, strict=False):
+        for whole, part in zip((numbers, kinds), parts, strict=True):
+            whole[start : start + len(codes)] = part[codes]
+    texts = pa.chunked_array([block.texts for block in blocks], pa.string())
+    shifts = np.cumsum([0, *(len(block.texts) for block in blocks)])
+
+    def spell(rows: Any, columns: Any) -> np.ndarray:
+        if np.ndim(rows):
+            by_block = (
+                b.codes[:, columns] + shift for b, shift in zip(blocks, shifts, strict=False)
+            )
+            codes = np.concatenate([*by_block, shifts[:0]], dtype=int)[rows]
+        else:
+            index = np.searchsorted(starts, rows, "right") - 1
+            codes = blocks[index].codes[rows - starts[index], columns].astype(int) + shifts[index]
+        return _tidied(codes, lambda distinct: list(map(tidy, texts.take(distinct).to_pylist())))
+
+    return Table(list(map(tidy, names)), numbers, kinds, spell, dialect)
+
+
+def from_text(columns: dict[str, Sequence[str]], dialect: Dialect) -> Table:
+    grid = np.array(list(columns.values()), object).T
+    codes, texts = Block.of(pa.array(grid.ravel(), pa.string()))
+    return from_blocks(list(columns), [Block(codes.reshape(grid.shape), texts)], dialect)
+
+
+def _spell_numbers(values: np.ndarray) -> list[str]:
+    return ["" if value != value else f"{value:.15g}" for value in values.tolist()]
+
+
+def from_frame(frame: pd.DataFrame, dialect: Dialect) -> Table:
+    """For formats that know their columns' types. A level that they declare is never missing."""
+    check_shape(*frame.shape)
+    names = list(map(tidy, frame.columns))
+    frame = frame.set_axis(range(len(names)), axis=1)
+    plain = frame.select_dtypes("number", exclude=["timedelta", "complex"])
+    whole = plain.select_dtypes("integer")
+    plain = plain.drop(columns=whole.columns[(whole.abs() >= 10**15).any()])  # long ids
+    rest = frame.drop(columns=plain.columns)
+    textual = {column: place for place, column in enumerate(rest.columns)}
+    nominal = frozenset(rest.select_dtypes("category").columns)
+
     numbers = np.empty(frame.shape, order="F")
-    numbers[:, plain.columns] = plain.to_numpy(float)
+    numbers[:, plain.columns] = plain.to_numpy(float, na_value=np.nan)
+    numbers[:, rest.columns] = np.nan
+    kinds = np.isfinite(numbers).view(np.int8)
+    infinite = np.isinf(numbers)
+    cells.blank_codes(numbers, kinds, dialect)
+    if textual:
+        spellings = {
+            str(column): values.astype(str).where(values.notna(), "")
+            for column, values in rest.items()
+        }
+        words = from_text(spellings, dialect)
+        numbers[:, rest.columns], kinds[:, rest.columns] = words.numbers, words.kinds
+    for column in nominal:
+        declared = ~np.isin(spellings[str(column)], ["", *dialect.missing])
+        kinds[declared & (kinds[:, column] == MISSING), column] = WORD
+    infinities = {c: numbers[:, c].copy() for c in np.flatnonzero(infinite.any(0))}
+    numbers[infinite], kinds[infinite] = np.nan, WORD
 
-    rest = frame.iloc[:, textual]
-    grid = rest.to_numpy(object)
-    codes, distinct = pd.factorize(grid.ravel())
-    if any(cell in (0, 1) for cell in distinct):  # True equals 1, and must not stand for it
-        spelled = [str(cell) if isinstance(cell, bool) else cell for cell in grid.ravel()]
-        codes, distinct = pd.factorize(np.array(spelled, object))
-    decimal = decimal or cells.decimal_mark(distinct) or "."
-    values, spellings = zip(
-        *(cells.parse(cell, decimal) for cell in [*distinct, None]), strict=True
-    )
-    numbers[:, textual] = np.array(values)[codes].reshape(grid.shape)
-    numbers[np.isinf(numbers)] = np.nan
-    words = np.array(spellings, object)[codes].reshape(grid.shape)
-    if "-" in spellings:  # a dash is a blank, except beside a plus
-        words[(words == "-") & ~(words == "+").any(0)] = ""
-    for index, column in enumerate(textual):
-        if named_as_id(str(names[column])) and any(map(_loses_digits, grid[:, index])):
-            words[:, index] = [
-                cells.tidy(cell) if pd.notna(cell) else "" for cell in grid[:, index]
-            ]
-            numbers[:, column] = np.nan
-    has_word = words.astype(bool)
+    def spell(rows: Any, column: Any) -> np.ndarray:
+        if np.ndim(column):
+            return np.concatenate([spell([rows], each) for each in column])
+        if column in textual:
+            return words.spell(rows, textual[column])
+        return _tidied(infinities.get(column, numbers[:, column])[rows], _spell_numbers)
 
-    table = Table(
-        [cells.tidy(name) for name in names],
-        numbers,
-        {textual[index]: words[:, index] for index in np.flatnonzero(has_word.any(0))},
-        frozenset(rest.select_dtypes("category").columns),
-    )
-    return table.rows(has_word.any(1) | ~np.isnan(numbers).all(1))
-
-
-def header_row(rows: Sequence[Sequence[object]]) -> int:
-    """The first row that is about as full as the table, which skips titles and notes."""
-    filled = [len(row) - row.count("") - row.count(" ") for row in rows]
-    typical = np.median([count for count in filled if count > 1] or [1])
-    for index, (count, row) in enumerate(zip(filled, rows, strict=True)):
-        comment = count and str(row[0]).startswith(("#", "!")) and len(row) != len(rows[-1])
-        unnamed_index = count == len(row) - 1 > 0 and row[0] == ""
-        if count + unnamed_index >= min(typical, max(2, 0.6 * typical)) and not comment:
-            return index
-    raise ValueError("it holds no table")
+    return Table(names, numbers, kinds, spell, dialect, nominal)

@@ -1,5 +1,6 @@
 """The models of Soumare et al. (2021) and Gupta et al. (2022)."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -107,6 +108,8 @@ class BasicNetwork(Network):
     width: int = 512
     depth: int = 4
     outputs: int = 1
+    # Checkpoints know a model by its repr, which in format version 1 had no loss.
+    loss: str = dataclasses.field(default="cross_entropy", repr=False)
 
     batch_norm: ClassVar[bool] = False
 

@@ -11,14 +11,14 @@ from scipy import special
 
 from dropreg.core.checks import check_count, check_keep
 from dropreg.core.progress import progress_bar
-from dropreg.core.targets import IGNORED
 from dropreg.data.dataset import missing_code
-from dropreg.data.matching import Samples, read_matching
+from dropreg.data.matching import Samples, UnknownClassError, read_matching
 from dropreg.penalty.gaps import inference_gap
 from dropreg.penalty.layers import Breakdown, LayerPenalty, by_layer
 from dropreg.penalty.prediction import mc_dropout
-from dropreg.studies.classifier import Classifier, as_classifier
-from dropreg.studies.scores import class_logits
+from dropreg.studies.predictor import Predictor, as_predictor
+from dropreg.studies.ranges import check_scale, wild_cells
+from dropreg.studies.scores import RegressionScores, Scores, Scoring
 from dropreg.training.fitted import Fitted
 from dropreg.training.scaling import Standardize, slices
 from dropreg.training.storage import PathLike
@@ -26,57 +26,77 @@ from dropreg.training.storage import PathLike
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Predictions:
-    """Classes and probabilities from the single network, for each sample.
+    """What the single network predicts for each sample.
 
-    `uncertainty` is the deviation of the predicted class's probability over 100 dropout masks, or
-    None if the model has no dropout and no `keep` was given.
+    Attributes:
+        classes: Their names; empty for a numeric target.
+        outputs: Logits by class, or predictions, (n, 1).
+        uncertainty: The deviation of the prediction, or of the predicted class's probability, over
+            100 dropout masks. None if the model has no dropout and no `keep` was given.
+        scores: On the samples that have a label, of which there are `scored`; or None.
     """
 
     ids: list[str]
     classes: list[str]
-    probabilities: np.ndarray
+    outputs: np.ndarray
     uncertainty: np.ndarray | None
     notes: list[str]
+    scoring: Scoring
+    scores: Scores | RegressionScores | None
+    scored: int
 
     @property
-    def predicted(self) -> list[str]:
-        return [self.classes[index] for index in self.probabilities.argmax(1)]
+    def probabilities(self) -> np.ndarray | None:
+        return special.softmax(self.outputs, 1) if self.classes else None
+
+    @property
+    def predicted(self) -> list[Any]:
+        """Classes' names, or numbers."""
+        return next(iter(self.scoring.columns(self.outputs).values())).tolist()
 
     def to_frame(self) -> pd.DataFrame:
-        columns: dict[str, Any] = {"id": self.ids, "class": self.predicted}
-        columns |= {f"P({name})": self.probabilities[:, i] for i, name in enumerate(self.classes)}
-        if self.uncertainty is not None:
-            columns["uncertainty"] = self.uncertainty
-        return pd.DataFrame(columns)
+        spread = {} if self.uncertainty is None else {"uncertainty": self.uncertainty}
+        return pd.DataFrame({"id": self.ids} | self.scoring.columns(self.outputs) | spread)
 
     def to_dict(self) -> dict[str, Any]:
-        spreads = [None] * len(self.ids) if self.uncertainty is None else self.uncertainty.tolist()
-        rows = zip(self.ids, self.predicted, self.probabilities.tolist(), spreads, strict=True)
-        fields = "id", "class", "probabilities", "uncertainty"
-        predictions = [dict(zip(fields, row, strict=True)) for row in rows]
-        return {"classes": self.classes, "notes": self.notes, "predictions": predictions}
+        columns = {"id": self.ids, "class" if self.classes else "prediction": self.predicted}
+        if self.probabilities is not None:
+            columns["probabilities"] = self.probabilities.tolist()
+        spread = self.uncertainty
+        columns["uncertainty"] = [None] * len(self.ids) if spread is None else spread.tolist()
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        scores = {"scored": self.scored, **self.scores._asdict()} if self.scores else {}
+        return {"classes": self.classes, "notes": self.notes, **scores, "predictions": rows}
 
     def __repr__(self) -> str:
-        return repr(self.to_frame())
+        return repr(self.to_frame()) + (f"\n\n{self.scores}" if self.scores else "")
 
 
 def _samples(
-    model: Classifier, source: PathLike, options: dict[str, Any]
+    model: Predictor, source: PathLike, any_scale: bool = False, **options: Any
 ) -> tuple[Fitted, Samples]:
     """The file's samples, and the model set to read that file's code for missing values."""
-    samples, fitted = read_matching(source, model.features, **options), model.fitted
+    fitted = model.fitted
     assert fitted.scaling is not None
+    exact = fitted.origin is not None
+    samples = read_matching(source, model.features, model.dialect, exact, **options)
+    if samples.x.dtype == np.int8 and fitted.scaling.missing == "nan":
+        x = np.where(samples.x == missing_code(samples.x), np.float32(np.nan), samples.x)
+        samples = dataclasses.replace(samples, x=x)
+    if not any_scale:
+        check_scale(model, samples.x)
+    samples.notes.extend(wild_cells(model, samples.x, samples.ids))
     code = Standardize(missing=missing_code(samples.x)).code
-    return dataclasses.replace(
-        fitted, scaling=dataclasses.replace(fitted.scaling, missing=code)
-    ), samples
+    scaling = dataclasses.replace(fitted.scaling, missing=code)
+    return dataclasses.replace(fitted, scaling=scaling), samples
 
 
 def predict(
-    model: Classifier | PathLike,
+    model: Predictor | PathLike,
     source: PathLike,
     *,
     keep: float | None = None,
+    labels: PathLike | None = None,
     seed: int = 0,
     progress: bool | None = None,
     **options: Any,
@@ -85,17 +105,28 @@ def predict(
 
     Args:
         model: A study's `model`, or the folder that it was saved to.
-        source: A file of any kind that `read` takes. It needs no labels.
+        source: A file of any kind that `read` takes. If it holds the target, it is scored.
+        labels: A second file that holds the target, joined on sample ids.
         keep: The dropout behind `uncertainty`; the model's own by default.
         seed: Sets the masks.
         progress: Show a bar; by default, only on a terminal.
-        **options: `sheet` and `decimal` as for `read`, and `allow_missing`, which imputes the
-            model's columns that the file lacks in place of an error.
+        **options: `sheet`, `decimal` and `id_column` as for `read`. Each of the others replaces an
+            error: `allow_missing` imputes the columns that cannot be matched, `same_strand` recodes
+            A/T and C/G SNPs by their letters, and `any_scale` takes columns on another scale.
     """
-    model = as_classifier(model)
+    model = as_predictor(model)
     key = jax.random.key(check_count("seed", seed, 0))
-    fitted, samples = _samples(model, source, options)
-    probabilities = special.softmax(class_logits(np.asarray(fitted.logits(samples.x))), 1)
+    fitted, samples = _samples(model, source, **options)
+    scoring, scores, scored = model.scoring, None, 0
+    outputs = scoring.outputs(np.asarray(fitted.logits(samples.x)))
+    try:
+        truth = samples.truth(model.target, model.classes, labels, options.get("id_column"))
+    except UnknownClassError as error:
+        truth = None
+        samples.notes.append(f"there are no scores, since {error}")
+    if truth is not None:
+        known = ~np.isnan(truth)
+        scores, scored = scoring.score(outputs[known], truth[known]), int(known.sum())
     uncertainty = None
     if fitted.keep if keep is None else check_keep(keep) < 1:
         blocks = progress_bar(
@@ -103,13 +134,15 @@ def predict(
         )
         spread = partial(mc_dropout, key, fitted, keep=keep)
         spreads = np.sqrt(np.concatenate([spread(samples.x[rows]).variance for rows in blocks]))
-        column = np.minimum(probabilities.argmax(1), spreads.shape[1] - 1)
+        column = np.minimum(outputs.argmax(1), spreads.shape[1] - 1)
         uncertainty = spreads[np.arange(len(spreads)), column].astype(float)
-    return Predictions(samples.ids, model.classes, probabilities, uncertainty, samples.notes)
+    return Predictions(
+        samples.ids, model.classes, outputs, uncertainty, samples.notes, scoring, scores, scored
+    )
 
 
 def gap(
-    model: Classifier | PathLike,
+    model: Predictor | PathLike,
     source: PathLike,
     *,
     keep: float | None = None,
@@ -120,38 +153,41 @@ def gap(
 ) -> dict[str, Any]:
     """The penalty, L2 gap and inference gap of a saved model, in all and by layer.
 
-    The loss is taken against the file's column of classes, or that of a second file `labels`.
-    Without either, it is taken against the model's own predicted probabilities. `keep` defaults to
+    The loss is taken against the file's column of targets, or that of a second file `labels`.
+    Without either, it is taken against the model's own outputs. `keep` defaults to
     the model's own, or to 0.8 if it has no dropout. `num_samples` masks per example are drawn
     where no exact value is within reach. Other arguments are those of `predict`.
     """
-    model = as_classifier(model)
+    model = as_predictor(model)
     key = jax.random.key(check_count("seed", seed, 0))
-    fitted, samples = _samples(model, source, options)
+    fitted, samples = _samples(model, source, **options)
     notes = list(samples.notes)
     if keep is None and not fitted.keep:
         notes.append("the model has no dropout of its own, so keep is 0.8")
         keep = 0.8
     single = np.asarray(fitted.outputs(samples.x))
-    classes = samples.classes(model.target, model.classes, labels)
-    if classes is None:
+    truth = samples.truth(model.target, model.classes, labels, options.get("id_column"))
+    y, weights = single, None
+    if truth is None:
         notes.append(
             f"there are no labels in {model.target!r}, so the model's own predictions serve"
         )
-    elif unlabelled := np.count_nonzero(classes < 0):
-        notes.append(f"{unlabelled} samples have no label, and are left out of the penalty")
-    y = single if classes is None else np.where(classes < 0, IGNORED, classes)
+    else:
+        weights, y = ~np.isnan(truth), np.nan_to_num(truth).astype(int if model.classes else float)
+        if unlabelled := np.count_nonzero(~weights):
+            notes.append(f"{unlabelled} samples have no label, and are left out of the penalty")
 
-    table = by_layer(key, fitted, samples.x, y, keep=keep, num_samples=num_samples)
+    table = by_layer(key, fitted, samples.x, y, keep=keep, weights=weights, num_samples=num_samples)
     outputs = inference_gap(fitted, samples.x, keep=keep, key=key, num_samples=num_samples)
     top = np.arange(len(single)), single.argmax(1)
     # For one output, the predicted class may be the one that it does not name.
-    sign = np.where(single[top] < 0.5, -1, 1) if single.shape[1] == 1 else 1
+    sign = np.where(single[top] < 0.5, -1, 1) if model.classes and single.shape[1] == 1 else 1
     total, rates = table.total, set(table.keep.values())
     return {
         "samples": len(single),
         "keep": rates.pop() if len(rates) == 1 else table.keep,
-        "labels": "predicted" if classes is None else "file",
+        "labels": "predicted" if truth is None else "file",
+        "classes": model.classes,
         "penalty": total.penalty,
         "strength": total.strength,
         "l2": total.l2,

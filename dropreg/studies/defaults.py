@@ -12,7 +12,7 @@ from dropreg.data.dataset import Dataset
 from dropreg.networks import models
 from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
-from dropreg.training.scaling import Standardize
+from dropreg.training.scaling import Fenced, Standardize
 from dropreg.training.setting import Setting
 
 _NETWORKS = {
@@ -22,7 +22,7 @@ _NETWORKS = {
     "concat": models.Concat,
     "residual-concat": models.ResidualConcat,
 }
-MODEL_NAMES = ("logistic", "mlp", *_NETWORKS)
+MODEL_NAMES = ("logistic", "linear", "mlp", *_NETWORKS)
 
 # Past this many multiplications for one pass over the data, fewer candidates are tried.
 _LARGE_PASS = 2e8
@@ -48,32 +48,37 @@ class Candidate:
 
 
 def default_setting(model: str, rows: int, features: int, classes: int) -> Setting:
+    """No `classes` means a numeric target, for which "logistic" and "linear" alike are linear."""
     check_name("model", model, MODEL_NAMES)
-    outputs = 1 if classes == 2 else classes
+    outputs, loss = classes if classes > 2 else 1, "cross_entropy" if classes else "squared"
     if model in _NETWORKS:
-        return Setting(_NETWORKS[model](outputs=outputs), optimizer="adam", epochs=50)
+        return Setting(_NETWORKS[model](outputs=outputs, loss=loss), optimizer="adam", epochs=50)
 
     # Small batches are safe when the rows can be fitted exactly, since the noise then dies out.
     batch_size = 32 if features > rows else 256 if model == "mlp" else 1024
     epochs = min(
         max(math.ceil(600 / math.ceil(rows / batch_size)), 30 if rows < 20_000 else 5), 200
     )
-    # On standardised inputs the curvature is d/2 at most; momentum 0.9 allows 3.8/curvature.
+    # On standardised inputs the curvature is d/2 at most, and 2d under squared loss. Momentum 0.9
+    # allows 3.8/curvature.
     options: dict[str, Any] = {"momentum": 0.9, "batch_size": batch_size, "epochs": epochs}
+    rate = (4 if classes else 0.5) / features
     if model == "mlp":
-        return Setting(
-            models.MLP((100,), outputs), learning_rate=min(4 / features, 0.03), **options
-        )
-    kind = models.LogisticRegression if outputs == 1 else models.SoftmaxRegression
+        rate = min(rate, 0.03 if classes else 0.01)
+        return Setting(models.MLP((100,), outputs, loss=loss), learning_rate=rate, **options)
+    kinds = {0: models.LinearRegression, 2: models.LogisticRegression}
+    kind = kinds.get(classes, models.SoftmaxRegression)
     # Random weights would linger as noise in every direction that the rows do not span.
     zeros = {"params": {"output": {"kernel": np.zeros((features, outputs), np.float32)}}}
-    return Setting(kind(outputs), learning_rate=4 / features, init=zeros, **options)
+    return Setting(kind(outputs), learning_rate=rate, init=zeros, **options)
 
 
 def candidate(
     data: Dataset, setting: Setting, regularizer: Regularizer, power: float = 1
 ) -> Candidate:
-    scaling = Standardize(power=power, missing=data.missing)
+    # A rare allele is no wild cell.
+    bounded = data.x.dtype == np.int8 or data.features[0].alleles
+    scaling = (Standardize if bounded else Fenced)(power=power, missing=data.missing)
     return Candidate(dataclasses.replace(setting, regularizer=regularizer), scaling)
 
 
@@ -98,6 +103,8 @@ def default_candidates(
     if penalties is None:
         possible = not (large or getattr(setting.model, "batch_norm", setting.model.reconstructs))
         few = setting.epochs * rows * setting.model.outputs <= _MANY_LOGITS
+        # Under squared loss, a linear model's Taylor term is already exact.
+        few &= bool(data.classes) or not linear
         penalties = ["taylor"] * possible + ["gaussian"] * (possible and few)
     others += [{"keep": 0.8, "penalty": penalty} for penalty in dict.fromkeys(penalties)]
     candidates = [candidate(data, setting, Regularizer(**each)) for each in l2s + others]

@@ -1,4 +1,4 @@
-"""A scikit-learn classifier over `fit`."""
+"""scikit-learn estimators over `fit`."""
 
 import dataclasses
 from typing import Any, Self
@@ -6,35 +6,24 @@ from typing import Any, Self
 import jax
 import numpy as np
 from scipy import special
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dropreg.networks.regularizer import Regularizer
 from dropreg.studies.defaults import default_setting
-from dropreg.studies.scores import class_logits
+from dropreg.studies.scores import class_logits, class_weights
 from dropreg.training.columns import Columns
-from dropreg.training.fitting import sweep
-from dropreg.training.scaling import Standardize
+from dropreg.training.fitting import fit_setting
+from dropreg.training.response import Response
+from dropreg.training.scaling import Fenced, Standardize
 
 
-class DropoutClassifier(ClassifierMixin, BaseEstimator):
-    """A dropreg model with scikit-learn's interface. It standardises, and imputes NaN by the mean.
-
-    Args:
-        model: A name that `train` takes.
-        keep, l1, l2, max_norm, unit_norm: As in `Regularizer`.
-        epochs, learning_rate, batch_size: By default, chosen from the data's shape.
-        random_state: A seed.
-
-    Attributes:
-        fitted_: The `Fitted` model, for the penalty and gap functions.
-    """
-
+class _Estimator(BaseEstimator):
     def __init__(
         self,
-        model: str = "logistic",
+        model: str = "linear",
         *,
         keep: float | None = 0.8,
         l1: float | None = None,
@@ -65,6 +54,100 @@ class DropoutClassifier(ClassifierMixin, BaseEstimator):
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
+    def _fit(self, X: Any, y: Any, columns: Columns, classes: int, response: Response) -> Self:
+        setting = dataclasses.replace(
+            default_setting(self.model, len(X), self.n_features_in_, classes),
+            regularizer=Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
+            **self._given("epochs", "learning_rate", "batch_size"),
+        )
+        key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+        scaler = (Standardize if X.dtype.itemsize == 1 else Fenced)(missing=np.nan)
+        fitted = fit_setting(key, setting, X, y, scaler, response, progress=False)
+        self.fitted_ = dataclasses.replace(fitted, columns=columns)
+        return self
+
+    def _logits(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
+        return np.asarray(self.fitted_.logits(X), float)
+
+    def _coefficients(self) -> tuple[np.ndarray, np.ndarray]:
+        check_is_fitted(self)
+        try:
+            return self.fitted_.coefficients()
+        except ValueError as error:  # scikit-learn asks with `hasattr`
+            raise AttributeError(str(error)) from error
+
+
+class DropoutRegressor(RegressorMixin, _Estimator):
+    """A dropreg model with scikit-learn's interface, which trains as `train` does.
+
+    It standardises the inputs and the target, pulls in wild cells, and imputes NaN by the mean.
+
+    Args:
+        model: A name that `train` takes.
+        keep, l1, l2, max_norm, unit_norm: As in `Regularizer`.
+        epochs, learning_rate, batch_size: By default, chosen from the data's shape.
+        random_state: A seed.
+
+    Attributes:
+        fitted_: The `Fitted` model, for the penalty and gap functions.
+        coef_, intercept_: A linear model's, in the units of X and y.
+    """
+
+    def fit(self, X: Any, y: Any) -> Self:
+        columns = Columns.of(X)
+        X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=True)
+        return self._fit(X, y.astype(float), columns, 0, Response(rescale=True))
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._logits(X)[:, 0]
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return self._coefficients()[0][:, 0]
+
+    @property
+    def intercept_(self) -> float:
+        return float(self._coefficients()[1][0])
+
+
+class DropoutClassifier(ClassifierMixin, _Estimator):
+    """Like `DropoutRegressor`, for classes.
+
+    `class_weight` is "balanced", or a mapping from some classes to the weights of their rows.
+    `coef_` has one row for two classes, and otherwise one for each.
+    """
+
+    def __init__(
+        self,
+        model: str = "logistic",
+        *,
+        keep: float | None = 0.8,
+        l1: float | None = None,
+        l2: float | None = None,
+        max_norm: float | None = None,
+        unit_norm: bool | None = None,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        class_weight: Any = None,
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__(
+            model,
+            keep=keep,
+            l1=l1,
+            l2=l2,
+            max_norm=max_norm,
+            unit_norm=unit_norm,
+            epochs=epochs,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            random_state=random_state,
+        )
+        self.class_weight = class_weight
+
     def fit(self, X: Any, y: Any) -> Self:
         columns = Columns.of(X)
         X, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
@@ -72,22 +155,20 @@ class DropoutClassifier(ClassifierMixin, BaseEstimator):
         self.classes_, indices = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y needs at least two classes, but has one class")
-        setting = dataclasses.replace(
-            default_setting(self.model, len(X), self.n_features_in_, len(self.classes_)),
-            regularizer=Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
-            **self._given("epochs", "learning_rate", "batch_size"),
-        )
-        key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        scaling = Standardize(missing=np.nan)
-        (fitted,) = sweep(key, [setting], X, indices, standardize=scaling, progress=False)
-        self.fitted_ = dataclasses.replace(fitted, columns=columns)
-        return self
+        response = Response(class_weight=class_weights(self.classes_, self.class_weight))
+        return self._fit(X, indices, columns, len(self.classes_), response)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        X = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
-        return special.softmax(class_logits(np.asarray(self.fitted_.logits(X))), 1)
+        return special.softmax(class_logits(self._logits(X)), 1)
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return self._coefficients()[0].T
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return self._coefficients()[1]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dropreg.studies.recalibration import Recalibration, fit_recalibration
-from dropreg.studies.scores import class_logits, selection_loss
+from dropreg.studies.scores import Classes, Scoring
 
 
 class Assessment(NamedTuple):
@@ -40,36 +40,42 @@ def assemble(fold: np.ndarray, parts: Sequence[np.ndarray], outer: int | None = 
 
     `parts` follow `left_out_folds`.
     """
-    logits = np.full((len(fold), class_logits(parts[0]).shape[1]), np.nan)
+    logits = np.full((len(fold), parts[0].shape[1]), np.nan)
     for left_out, part in zip(left_out_folds(fold.max() + 1, True), parts, strict=False):
         if len(left_out) == 1 if outer is None else len(left_out) == 2 and outer in left_out:
-            logits[np.isin(fold, left_out)] = class_logits(part)
+            logits[np.isin(fold, left_out)] = part
     return logits
 
 
 def _best_form(
-    logits: np.ndarray, y: np.ndarray, fold: np.ndarray
+    scoring: Scoring, logits: np.ndarray, y: np.ndarray, fold: np.ndarray
 ) -> tuple[float, Recalibration | None]:
     """The selection loss of held-out logits, after recalibration if that lowers it."""
-    plain = selection_loss(logits, y)
-    if logits.shape[1] == 2 or not np.isfinite(plain):
+    plain = scoring.selection_loss(logits, y)
+    # It would undo the classes' weights.
+    weighted = isinstance(scoring, Classes) and scoring.class_weight
+    if logits.shape[1] <= 2 or weighted or not np.isfinite(plain):
         return plain, None
     corrected = np.empty_like(logits)
     for rows in (fold == index for index in np.unique(fold)):
         corrected[rows] = fit_recalibration(logits[~rows], y[~rows])(logits[rows])
-    loss = selection_loss(corrected, y)
+    loss = scoring.selection_loss(corrected, y)
     return (
         (loss, fit_recalibration(logits, y).tempered(logits, y)) if loss < plain else (plain, None)
     )
 
 
-def assess(fold: np.ndarray, y: np.ndarray, parts: Sequence[np.ndarray]) -> Assessment:
+def assess(
+    scoring: Scoring, fold: np.ndarray, y: np.ndarray, parts: Sequence[np.ndarray]
+) -> Assessment:
     plain = assemble(fold, parts)
     logits, inner_losses = plain.copy(), []
     for index in np.unique(fold):
         rest = fold != index
-        loss, recalibration = _best_form(assemble(fold, parts, index)[rest], y[rest], fold[rest])
+        loss, recalibration = _best_form(
+            scoring, assemble(fold, parts, index)[rest], y[rest], fold[rest]
+        )
         inner_losses.append(loss)
         if recalibration:
             logits[~rest] = recalibration(plain[~rest])
-    return Assessment(inner_losses, logits, *_best_form(plain, y, fold))
+    return Assessment(inner_losses, logits, *_best_form(scoring, plain, y, fold))

@@ -1,25 +1,35 @@
-"""Learning curves, a confusion matrix and a comparison of regularisers."""
+"""The pictures of a study. Names are the user's text, and are never taken for formulas."""
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dropreg.studies.scores import Scores
+from dropreg.studies.scores import RegressionScores, Scores
 
 
 def _figure(width: float, height: float) -> Figure:
     return Figure((width, height), dpi=110, layout="constrained")
 
 
+def _short(name: str, most: int = 24) -> str:
+    return name if len(name) <= most else name[: most - 1] + "…"
+
+
 def learning_curves(histories: list[dict[str, np.ndarray]], title: str) -> Figure:
-    figure = _figure(9, 3.6)
-    for axis, metric in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+    metrics = {"loss": "loss on the standardised target"}
+    if "accuracy" in histories[0]:
+        metrics = {"loss": "log loss, without penalties", "accuracy": "accuracy"}
+    figure = _figure(3 + 3 * len(metrics), 3.6)
+    for axis, metric in zip(
+        figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
+    ):
         for prefix, label in (("", "training"), ("validation_", "held out")):
             curves = np.array([history[prefix + metric] for history in histories])
             epochs = np.arange(1, curves.shape[1] + 1)
             axis.plot(epochs, curves.mean(0), label=label)
             axis.fill_between(epochs, curves.min(0), curves.max(0), alpha=0.2)
-        axis.set(xlabel="epoch", ylabel=metric.replace("loss", "log loss, without penalties"))
+        axis.set(xlabel="epoch", ylabel=metrics[metric])
         axis.legend(frameon=False)
     figure.suptitle(f"{title}: mean and range over {len(histories)} folds")
     return figure
@@ -32,8 +42,7 @@ def confusion_matrix(counts: np.ndarray, classes: list[str]) -> Figure:
     shares = counts / counts.sum(1, keepdims=True)
     image = axis.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     figure.colorbar(image, label="share of the true class", shrink=0.7)
-    # Class names are the user's text, not formulas.
-    names = [name if len(name) <= 24 else name[:23] + "…" for name in classes]
+    names = list(map(_short, classes))
     axis.set_xticks(
         range(len(names)), names, rotation=90 if len(names) > 3 else 0, parse_math=False
     )
@@ -48,8 +57,62 @@ def confusion_matrix(counts: np.ndarray, classes: list[str]) -> Figure:
     return figure
 
 
-def comparison(rows: list[tuple[str, Scores, bool]], nested: Scores) -> Figure:
+def roc(positive: np.ndarray, margins: np.ndarray, scores: Scores) -> Figure:
+    from sklearn.metrics import roc_curve
+
+    figure = _figure(4.8, 4.8)
+    axis = figure.subplots()
+    axis.plot([0, 1], [0, 1], color="0.7", linestyle=":")
+    axis.plot(*roc_curve(positive, margins)[:2], label=f"AUC {scores.auc:.3f}")
+    called = margins > 0
+    axis.plot(called[~positive].mean(), called[positive].mean(), "ko", label="the likelier class")
+    axis.set(xlabel="1 − specificity", ylabel="sensitivity", aspect="equal")
+    axis.set_title(f"Finding {_short(str(scores.positive))!r} in held-out rows", parse_math=False)
+    axis.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def fit(y: np.ndarray, predicted: np.ndarray, target: str) -> Figure:
+    figure = _figure(4.8, 4.8)
+    axis = figure.subplots()
+    axis.axline((y[0], y[0]), slope=1, color="0.7", linestyle=":")
+    axis.plot(y, predicted, ".", alpha=min(max(20 / len(y) ** 0.5, 0.05), 0.8))
+    axis.set(xlabel="true", ylabel="predicted")
+    axis.set_aspect("equal", "datalim")
+    axis.set_title(f"Held-out predictions of {_short(target)!r}", parse_math=False)
+    return figure
+
+
+def weights(table: pd.DataFrame, classes: list[str], target: str, folds: int) -> Figure:
+    top = table.head(20)
+    names = [_short(name, 32) for name in top["feature"]]
+    effect = f"change in {_short(target)!r}"
+    if "class" in top:
+        names = [f"{name} → {_short(each)}" for name, each in zip(names, top["class"], strict=True)]
+        effect = "change in the class's logit"
+    elif classes:
+        effect = f"change in the log-odds of {_short(classes[1])!r}"
+    figure = _figure(8.5, 1.6 + 0.26 * len(top))
+    bars, shares = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
+    places = np.arange(len(top))
+    bars.barh(places, top["weight"], color=np.where(top["weight"] > 0, "tab:blue", "tab:orange"))
+    bars.axvline(0, color="black", linewidth=0.8)
+    bars.set_yticks(places, names, parse_math=False)
+    bars.invert_yaxis()
+    bars.set_xlabel(f"{effect} per standard deviation", parse_math=False)
+    shares.barh(places, top["chosen"] * folds, color="0.55")
+    shares.set(
+        xlim=(0, folds), xticks=range(0, folds + 1, -(-folds // 5)), xlabel="folds that chose it"
+    )
+    figure.suptitle(f"The {len(top)} largest of {len(table):,} weights")
+    return figure
+
+
+def comparison(
+    rows: list[tuple[str, Scores | RegressionScores, bool]], nested: Scores | RegressionScores
+) -> Figure:
     """Rows are a name, its scores, and whether it is within noise of the first."""
+    (metric, headline), *_ = nested.summary(0).items()
     figure = _figure(7.5, 1.9 + 0.27 * len(rows))
     axis = figure.subplots()
     for alike, colour, label in (
@@ -58,21 +121,20 @@ def comparison(rows: list[tuple[str, Scores, bool]], nested: Scores) -> Figure:
     ):
         places = [index for index, row in enumerate(rows) if row[2] == alike]
         if places:
-            ends = np.array([rows[index][1].accuracy_interval for index in places]).T
+            ends = np.array([rows[index][1][1] for index in places]).T
             axis.hlines(places, *ends, color=colour)
             axis.plot(
-                [rows[index][1].accuracy for index in places],
+                [rows[index][1][0] or 0 for index in places],
                 places,
                 "o",
                 color=colour,
                 label=label,
             )
-    axis.axvline(
-        nested.accuracy, color="black", linestyle="--", label=f"nested: {nested.accuracy:.1%}"
-    )
+    axis.axvline(nested[0] or 0, color="black", linestyle="--", label=f"nested: {headline}")
     axis.set_yticks(range(len(rows)), [row[0] for row in rows])
     axis.invert_yaxis()
-    axis.xaxis.set_major_formatter(PercentFormatter(1))
-    axis.set(xlabel="held-out accuracy with its 95% interval", title="Regularisers, best first")
+    if isinstance(nested, Scores):
+        axis.xaxis.set_major_formatter(PercentFormatter(1))
+    axis.set(xlabel=f"held-out {metric} with its 95% interval", title="Regularisers, best first")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure

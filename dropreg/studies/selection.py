@@ -1,7 +1,7 @@
 """`train` and `compare`: honest scores by cross-validation, then a model of all the data."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,74 +9,146 @@ import numpy as np
 
 from dropreg.core.checks import check_count
 from dropreg.data.dataset import Dataset
+from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
 from dropreg.studies import defaults
-from dropreg.studies.classifier import Classifier
 from dropreg.studies.defaults import Candidate
 from dropreg.studies.nesting import assemble, assess, left_out_folds
-from dropreg.studies.scores import score, within_noise
+from dropreg.studies.predictor import Predictor
+from dropreg.studies.ranges import wild_cells
+from dropreg.studies.recalibration import Recalibration
+from dropreg.studies.scores import (
+    Classes,
+    Numbers,
+    Scoring,
+    class_index,
+    class_weights,
+    usual_positive,
+)
 from dropreg.studies.study import Ranked, Study
+from dropreg.studies.weights import weight_table
 from dropreg.training.cohorts import make_runs
 from dropreg.training.columns import Columns
 from dropreg.training.cross_validation import assign_folds
-from dropreg.training.fitting import check_data, sweep
+from dropreg.training.fitting import check_data, fit_setting
 from dropreg.training.holdout import HeldOut, Trial, hold_out
+from dropreg.training.response import Response
 from dropreg.training.setting import Setting
 
+ClassWeights = str | Mapping[Any, float] | None
 
-def _cross_validate(
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """What all the candidates share."""
+
+    data: Dataset
+    setting: Setting
+    scoring: Scoring
+    response: Response
+    seed: int
+    progress: bool | None
+
+    @property
+    def linear(self) -> bool:
+        return len(layers_of(self.setting.model)) == 1
+
+    def cross_validate(
+        self, candidates: list[Candidate], folds: int, nested: bool
+    ) -> tuple[np.ndarray, list[list[HeldOut]]]:
+        """Each row's fold and, by candidate, the results in the order of `left_out_folds`."""
+        data = self.data
+        check_count("folds", folds, minimum=3 if nested else 2)
+        names = np.array(data.classes)[data.y] if data.classes else None
+        fold = assign_folds(self.seed, len(data.y), folds, names, data.groups)
+        runs = make_runs([jax.random.key(self.seed)], [each.setting for each in candidates])
+        x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
+        trials = []
+        for left_out in left_out_folds(folds, nested):
+            test = np.isin(fold, left_out)
+            trials.append(Trial(np.flatnonzero(~test), np.flatnonzero(test), len(left_out) == 1))
+        scalers = [each.standardize for each in candidates]
+        options: dict[str, Any] = {"response": self.response, "coefficients": self.linear}
+        return fold, hold_out(runs, scalers, x, y, trials, self.progress, **options)
+
+    def outputs(self, results: list[HeldOut]) -> list[np.ndarray]:
+        return [self.scoring.outputs(result.logits) for result in results]
+
+    def conclude(
+        self,
+        chosen: Candidate,
+        fold: np.ndarray,
+        outputs: np.ndarray,
+        results: list[HeldOut],
+        recalibration: Recalibration | None = None,
+    ) -> Study:
+        if not np.isfinite(outputs).all():
+            raise ValueError("training diverged, so there is no score; lower the learning rate")
+        data, key, scaler = self.data, jax.random.key(self.seed), chosen.standardize
+        fitted = fit_setting(
+            key, chosen.setting, data.x, data.y, scaler, self.response, self.progress
+        )
+        fitted = recalibration.fold_into(fitted) if recalibration else fitted
+        if not any(any(feature[1:]) for feature in data.features):
+            names = tuple(feature.name for feature in data.features)
+            fitted = dataclasses.replace(fitted, columns=Columns(names))
+        positive = self.scoring.positive if isinstance(self.scoring, Classes) else None
+        model = Predictor(fitted, data.features, data.classes, data.target, positive, data.dialect)
+        kernels = [result.coefficients for result in results if result.coefficients is not None]
+        return Study(
+            data,
+            model,
+            chosen.name + ", recalibrated" * bool(recalibration),
+            outputs,
+            self.scoring.score(outputs, data.y, data.groups),
+            [result.log.history() for result in results],
+            self.seed,
+            fold,
+            weight_table(model, data.x, scaler, kernels) if kernels else None,
+            wild_cells(model, data.x, data.ids),
+            self.response.class_weight,
+        )
+
+
+def _plan(
     data: Dataset,
-    candidates: list[Candidate],
-    folds: int,
-    nested: bool,
+    model: str | Setting,
+    class_weight: ClassWeights,
+    positive: Any,
     seed: int,
     progress: bool | None,
-) -> tuple[np.ndarray, list[list[HeldOut]]]:
-    """Each row's fold and, by candidate, the results in the order of `left_out_folds`."""
-    check_count("seed", seed, minimum=0)
-    check_count("folds", folds, minimum=3 if nested else 2)
-    fold = assign_folds(seed, len(data.y), folds, np.array(data.classes)[data.y], data.groups)
-    runs = make_runs([jax.random.key(seed)], [each.setting for each in candidates])
-    x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
-    trials = []
-    for left_out in left_out_folds(folds, nested):
-        test = np.isin(fold, left_out)
-        trials.append(Trial(np.flatnonzero(~test), np.flatnonzero(test), len(left_out) == 1))
-    return fold, hold_out(runs, [each.standardize for each in candidates], x, y, trials, progress)
-
-
-def _conclude(
-    data: Dataset,
-    chosen: Candidate,
-    logits: np.ndarray,
-    results: list[HeldOut],
-    seed: int,
-    progress: bool | None,
-) -> Study:
-    if not np.isfinite(logits).all():
-        raise ValueError("training diverged, so there is no score; lower the learning rate")
-    key, scaling = jax.random.key(seed), chosen.standardize
-    (fitted,) = sweep(key, [chosen.setting], data.x, data.y, standardize=scaling, progress=progress)
-    if not any(feature.categories or feature.alleles for feature in data.features):
-        names = tuple(feature.name for feature in data.features)
-        fitted = dataclasses.replace(fitted, columns=Columns(names))
-    model = Classifier(fitted, data.features, data.classes, data.target)
-    histories = [result.log.history() for result in results]
-    return Study(data, model, chosen.name, logits, score(logits, data.y), histories, seed)
-
-
-def _setting(data: Dataset, model: str | Setting, options: dict[str, Any]) -> Setting:
+    options: dict[str, Any],
+) -> _Plan:
     shape = *data.x.shape, len(data.classes)
     setting = model if isinstance(model, Setting) else defaults.default_setting(model, *shape)
     if setting.patience or "patience" in options:
         raise ValueError("patience needs a validation set; use cross_validate or fit")
-    return dataclasses.replace(setting, **options)
+    if positive is not None and len(data.classes) != 2:
+        raise ValueError("only a target of two classes has a positive one")
+    activation = setting.model.objective.activation
+    scoring: Scoring = Numbers(activation == "exp")
+    response = Response(activation == "identity")
+    if data.classes:
+        index = usual_positive(data.classes, data.y)
+        index = index if positive is None else class_index(data.classes, positive)
+        response = Response(class_weight=class_weights(data.classes, class_weight))
+        scoring = Classes(data.classes, index, response.class_weight)
+    elif class_weight is not None:
+        raise ValueError(f"the target {data.target!r} is numeric, so it has no classes to weight")
+    elif activation not in ("identity", "exp") or setting.model.outputs != 1:
+        raise ValueError(
+            "a numeric target needs a model of one output, under squared or Poisson loss"
+        )
+    setting = dataclasses.replace(setting, **options)
+    return _Plan(data, setting, scoring, response, check_count("seed", seed, minimum=0), progress)
 
 
 def train(
     data: Dataset,
     model: str | Setting = "logistic",
     *,
+    class_weight: ClassWeights = None,
+    positive: Any = None,
     folds: int = 5,
     seed: int = 0,
     progress: bool | None = None,
@@ -86,21 +158,23 @@ def train(
 
     Args:
         data: From `read`.
-        model: "logistic", "mlp", "basic", "l1", "l2", "concat", "residual-concat", or a `Setting`.
-        folds: How many stratified folds.
+        model: "logistic" or "linear", which both mean the linear model that suits the target;
+            "mlp", "basic", "l1", "l2", "concat", "residual-concat"; or a `Setting`.
+        class_weight: "balanced", or a mapping from some classes to the weights of their rows.
+        positive: Of two classes, the one that sensitivity is about.
+        folds: How many. They are stratified by class, and keep each group whole.
         seed: Sets the folds, weights and masks.
         progress: Show a bar; by default, only on a terminal.
-        **options: Fields of `Setting` to change. Without a regularizer, "logistic" has L2 of 0.01
-            and "mlp" has keep 0.8.
+        **options: Fields of `Setting` to change. Without a regularizer, a linear model has L2 of
+            0.01 and "mlp" has keep 0.8.
     """
-    usual = {"logistic": Regularizer(l2=0.01), "mlp": Regularizer(keep=0.8)}
-    if isinstance(model, str) and model in usual:
-        options.setdefault("regularizer", usual[model])
-    setting = _setting(data, model, options)
-    chosen = defaults.candidate(data, setting, setting.regularizer)
-    fold, (results,) = _cross_validate(data, [chosen], folds, False, seed, progress)
-    logits = assemble(fold, [result.logits for result in results])
-    return _conclude(data, chosen, logits, results, seed, progress)
+    if isinstance(model, str) and model in ("logistic", "linear", "mlp"):
+        usual = Regularizer(keep=0.8) if model == "mlp" else Regularizer(l2=0.01)
+        options.setdefault("regularizer", usual)
+    plan = _plan(data, model, class_weight, positive, seed, progress, options)
+    chosen = defaults.candidate(data, plan.setting, plan.setting.regularizer)
+    fold, (results,) = plan.cross_validate([chosen], folds, False)
+    return plan.conclude(chosen, fold, assemble(fold, plan.outputs(results)), results)
 
 
 def compare(
@@ -109,6 +183,8 @@ def compare(
     *,
     regularizers: Sequence[Regularizer] | None = None,
     penalties: Sequence[str] | None = None,
+    class_weight: ClassWeights = None,
+    positive: Any = None,
     folds: int = 5,
     seed: int = 0,
     progress: bool | None = None,
@@ -124,33 +200,33 @@ def compare(
         raise ValueError("compare takes regularizers=, a list of at least one Regularizer")
     if isinstance(penalties, str) or (regularizers and penalties):
         raise ValueError("penalties is a list, and applies only to the default candidates")
-    setting = _setting(data, model, options)
-    candidates = [defaults.candidate(data, setting, each) for each in regularizers or ()]
-    candidates = candidates or defaults.default_candidates(data, setting, penalties)
-    fold, results = _cross_validate(data, candidates, folds, True, seed, progress)
-    assessed = [assess(fold, data.y, [result.logits for result in each]) for each in results]
+    plan = _plan(data, model, class_weight, positive, seed, progress, options)
+    candidates = [defaults.candidate(data, plan.setting, each) for each in regularizers or ()]
+    candidates = candidates or defaults.default_candidates(data, plan.setting, penalties)
+    scoring, (fold, results) = plan.scoring, plan.cross_validate(candidates, folds, True)
+    assessed = [assess(scoring, fold, data.y, plan.outputs(each)) for each in results]
     picks = np.argmin([each.inner_losses for each in assessed], axis=0)
     nested = np.stack([each.logits for each in assessed])[picks[fold], np.arange(len(fold))]
 
     order = np.argsort([each.loss for each in assessed], kind="stable")
-    best = order[0]
-    study = _conclude(data, candidates[best], nested, results[best][:folds], seed, progress)
+    best, first = order[0], assessed[order[0]]
+    study = plan.conclude(
+        candidates[best], fold, nested, results[best][:folds], first.recalibration
+    )
     sound = [index for index in order if np.isfinite(assessed[index].loss)]
-    hits = [each.logits.argmax(1) == data.y for each in assessed]
+    level = 0.05 / max(len(sound) - 1, 1)
     ranking = [
         Ranked(
             candidates[index].name + (", recalibrated" if assessed[index].recalibration else ""),
-            score(assessed[index].logits, data.y),
+            scoring.score(assessed[index].logits, data.y, data.groups),
             assessed[index].loss,
             int((picks == index).sum()),
-            within_noise(hits[best], hits[index], max(len(sound) - 1, 1)),
+            bool(
+                scoring.chance_of_gap(first.logits, assessed[index].logits, data.y, data.groups)
+                > level
+            ),
         )
         for index in sound
     ]
-    saved = study.model
-    if recalibration := assessed[best].recalibration:
-        saved = dataclasses.replace(saved, fitted=recalibration.fold_into(saved.fitted))
     diverged = [candidates[index].name for index in order[len(sound) :]]
-    return dataclasses.replace(
-        study, model=saved, chosen=ranking[0].name, ranking=ranking, diverged=diverged
-    )
+    return dataclasses.replace(study, ranking=ranking, diverged=diverged)

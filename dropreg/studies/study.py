@@ -6,17 +6,22 @@ import itertools
 import json
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dropreg.data.dataset import Dataset
-from dropreg.studies.classifier import MODEL_FILE, Classifier
-from dropreg.studies.scores import Scores
+from dropreg.studies.predictor import MODEL_FILE, Predictor
+from dropreg.studies.scores import RegressionScores, Scores
+from dropreg.studies.sheets import write_csv
+from dropreg.training.response import ClassWeight
 from dropreg.training.storage import PathLike
 
-_COMPARISON_FILE = "comparison.png"
+# What only some studies write, and so would be left over from an earlier one.
+_OPTIONAL = "comparison.png", "confusion.png", "roc.png", "fit.png", "weights.png", "weights.csv"
 
 
 class Ranked(NamedTuple):
@@ -25,11 +30,11 @@ class Ranked(NamedTuple):
     Attributes:
         selection_loss: What the ranking goes by.
         picked: In how many outer folds the inner loop chose it.
-        within_noise: Whether its accuracy cannot be told from the first candidate's.
+        within_noise: Whether its score cannot be told from the first candidate's.
     """
 
     name: str
-    scores: Scores
+    scores: Scores | RegressionScores
     selection_loss: float
     picked: int
     within_noise: bool
@@ -39,7 +44,8 @@ def check_folder(folder: PathLike, overwrite: bool) -> None:
     path = Path(folder)
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, not a folder")
-    if path.exists() and any(path.iterdir()) and not overwrite:
+    # Hidden entries, such as a killed run leaves, are never written over.
+    if any(path.glob("[!.]*")) and not overwrite:
         raise FileExistsError(f"{path} is not empty; name another folder, or pass --overwrite")
     if not os.access(
         next(each for each in (path, *path.absolute().parents) if each.exists()), os.W_OK
@@ -64,19 +70,27 @@ class Study:
         data: The data set.
         model: The chosen candidate, fitted to all rows.
         chosen: Its name.
-        logits: Each row's held-out logits by class; after `compare`, from the nested procedure.
+        logits: Each row's held-out logits by class, or its prediction, (n, 1). After `compare`,
+            they come from the nested procedure.
         scores: Their scores.
         histories: The chosen candidate's learning curves in each fold.
+        fold: The one in which each row was held out.
+        weights: For a linear model, a table of its features, the weightiest first.
+        notes: On wild cells.
         ranking: After `compare`, every candidate that did not diverge, best first.
     """
 
     data: Dataset
-    model: Classifier
+    model: Predictor
     chosen: str
     logits: np.ndarray
-    scores: Scores
+    scores: Scores | RegressionScores
     histories: list[dict[str, np.ndarray]]
     seed: int
+    fold: np.ndarray
+    weights: pd.DataFrame | None
+    notes: list[str]
+    class_weight: ClassWeight
     ranking: list[Ranked] = dataclasses.field(default_factory=list)
     diverged: list[str] = dataclasses.field(default_factory=list)
 
@@ -92,16 +106,31 @@ class Study:
         """The accuracy of always naming the largest class."""
         return float(np.bincount(self.data.y).max() / len(self.data.y))
 
+    @property
+    def out_of_fold(self) -> pd.DataFrame:
+        """Each row's held-out prediction, beside the truth."""
+        scoring, ids = self.model.scoring, self.data.ids or range(1, len(self.fold) + 1)
+        known = {"id": ids, "fold": self.fold + 1, "true": scoring.spell(self.data.y)}
+        return pd.DataFrame(known | scoring.columns(self.logits))
+
     def to_dict(self) -> dict[str, Any]:
         data, fitted = self.data, self.model.fitted
         ranking = [each._asdict() | each.scores._asdict() for each in self.ranking]
+        by_class = {}
+        if data.classes:
+            by_class = {
+                "chance": self.chance,
+                "confusion": self.confusion.tolist(),
+                "class_weight": self.class_weight,
+            }
         return {
             "source": data.source,
             "target": data.target,
             "samples": len(data.x),
             "features": data.x.shape[1],
             "classes": data.classes,
-            "notes": data.notes,
+            "groups": None if data.groups is None else len(set(data.groups)),
+            "notes": data.notes + self.notes,
             "model": type(fitted.model).__name__,
             "regularizer": self.chosen,
             "options": fitted.options,
@@ -109,8 +138,7 @@ class Study:
             "seed": self.seed,
             "nested": bool(self.ranking),
             **self.scores._asdict(),
-            "chance": self.chance,
-            "confusion": self.confusion.tolist(),
+            **by_class,
             "ranking": [{k: v for k, v in each.items() if k != "scores"} for each in ranking],
             "diverged": self.diverged,
         }
@@ -122,33 +150,77 @@ class Study:
             title = (
                 f"Choosing {model}'s regulariser this way, by nested {folds}-fold cross-validation:"
             )
-        verdict = f"always naming the largest class scores {self.chance:.1%}"
-        if self.scores.accuracy_interval[0] <= self.chance:
+        if self.data.groups is not None:
+            title = f"{title[:-1]} over {len(set(self.data.groups))} groups:"
+        return "\n\n".join([*self._ranking_text(), f"{title}\n{self.scores}\n{self._verdict()}"])
+
+    def _verdict(self) -> str:
+        scores, baseline = self.scores, self.chance if self.data.classes else 0
+        verdict = "always predicting the mean scores 0"
+        if self.data.classes:
+            verdict = f"always naming the largest class scores {baseline:.1%}"
+        if (scores[1] or (0,))[0] <= baseline:
             verdict += ", and the model is not clearly better"
-        return "\n\n".join([*self._ranking_text(), f"{title}\n{self.scores}\n{verdict}"])
+        if self.model.positive is None:
+            return verdict
+        counts = self.confusion
+        rare = np.argmin(counts.sum(1))
+        if (
+            2 * counts[rare, rare] < counts[rare].sum() < len(self.fold) / 3
+            and not self.class_weight
+        ):
+            verdict += (
+                f"\nit finds only {counts[rare, rare]} of the {counts[rare].sum()} rows of "
+                f"{self.data.classes[rare]!r}; --class-weight balanced trades accuracy for more"
+            )
+        return verdict
 
     def _ranking_text(self) -> list[str]:
         if not self.ranking:
             return []
         width = max(len(each.name) for each in self.ranking) + 2
-        lines = [f"{'regulariser':<{width + 2}}accuracy  log loss   Brier  picked"]
-        lines += [
-            f"{'=' if each.within_noise else ' '} {each.name:<{width}}{each.scores.accuracy:>8.1%}"
-            f"{each.scores.log_loss:>10.3f}{each.selection_loss:>8.4f}{each.picked:>8}"
+        rows = [
+            each.scores.summary(each.selection_loss) | {"picked": str(each.picked)}
             for each in self.ranking
         ]
-        lines += [f"  {name:<{width}}diverged" for name in self.diverged]
+        lines = [f"{'regulariser':<{width + 2}}" + "".join(f"{name:>10}" for name in rows[0])]
+        lines += [
+            f"{'=' if each.within_noise else ' '} {each.name:<{width}}"
+            + "".join(f"{cell:>10}" for cell in row.values())
+            for each, row in zip(self.ranking, rows, strict=True)
+        ]
+        lines += [f"  {name:<{width}}  diverged" for name in self.diverged]
         alike = sum(each.within_noise for each in self.ranking[1:])
         summary = (
             f"Chosen: {self.chosen}. {alike} of the other {len(self.ranking) - 1} (=) are within "
-            "noise of it in accuracy.\nThe table's top score is optimistic; report the nested one."
+            f"noise of it in {next(iter(rows[0]))}.\n"
+            "The table's top score is optimistic; report the nested one."
         )
         return ["\n".join(lines), summary]
 
-    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Writes the model, results.json and the pictures. A folder in use needs `overwrite`."""
+    def _pictures(self) -> dict[str, Any]:
         from dropreg.studies import pictures  # matplotlib is slow to import
 
+        data, title = self.data, self.chosen.removesuffix(", recalibrated")
+        drawn = {"learning-curves.png": pictures.learning_curves(self.histories, title)}
+        if data.classes:
+            drawn["confusion.png"] = pictures.confusion_matrix(self.confusion, data.classes)
+        else:
+            drawn["fit.png"] = pictures.fit(data.y, self.logits[:, 0], data.target)
+        if isinstance(self.scores, Scores) and (positive := self.model.positive) is not None:
+            margins = self.logits[:, positive] - self.logits[:, 1 - positive]
+            drawn["roc.png"] = pictures.roc(data.y == positive, margins, self.scores)
+        if self.weights is not None:
+            drawn["weights.png"] = pictures.weights(
+                self.weights, data.classes, data.target, len(self.histories)
+            )
+        if self.ranking:
+            rows = [(each.name, each.scores, each.within_noise) for each in self.ranking]
+            drawn["comparison.png"] = pictures.comparison(rows, self.scores)
+        return drawn
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Writes the model, results, tables and pictures. A folder in use needs `overwrite`."""
         check_folder(folder, overwrite)
         Path(folder).mkdir(parents=True, exist_ok=True)
         # Earlier results are replaced only once all the new ones exist.
@@ -156,16 +228,15 @@ class Study:
             staging = Path(name)
             self.model.save(staging / MODEL_FILE)
             (staging / "results.json").write_text(json.dumps(self.to_dict(), indent=2))
-            pictures.learning_curves(
-                self.histories, self.chosen.removesuffix(", recalibrated")
-            ).savefig(staging / "learning-curves.png")
-            pictures.confusion_matrix(self.confusion, self.data.classes).savefig(
-                staging / "confusion.png"
-            )
-            if self.ranking:
-                rows = [(each.name, each.scores, each.within_noise) for each in self.ranking]
-                pictures.comparison(rows, self.scores).savefig(staging / _COMPARISON_FILE)
-            elif overwrite:
-                Path(folder, _COMPARISON_FILE).unlink(missing_ok=True)
+            write_csv(self.out_of_fold, staging / "out-of-fold.csv")
+            if self.weights is not None:
+                write_csv(self.weights, staging / "weights.csv")
+            # A user's names may hold characters that the font lacks.
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                for picture, figure in self._pictures().items():
+                    figure.savefig(staging / picture)
+            if Path(folder, MODEL_FILE).exists():
+                for stale in set(_OPTIONAL) - {file.name for file in staging.iterdir()}:
+                    Path(folder, stale).unlink(missing_ok=True)
             for file in staging.iterdir():
                 file.replace(Path(folder, file.name))

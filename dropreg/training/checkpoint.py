@@ -56,12 +56,11 @@ class Checkpoint:
     def restore(self, progress: Progress, log: Log, epochs: int) -> tuple[Progress, Log]:
         if not self._path.exists():
             return progress, log
-        header, arrays = storage.read(self._path, "checkpoint")
-        names = dict.fromkeys([*self._identity, *header["identity"]])
-        changed = [
-            name for name in names if header["identity"].get(name) != self._identity.get(name)
-        ]
-        log = Log(**header["log"])
+        with storage.reading(self._path, "checkpoint") as (header, arrays):
+            identity, log = header["identity"], Log(**header["log"])
+            saved = [arrays[str(index)] for index in range(len(arrays))]
+        names = dict.fromkeys([*self._identity, *identity])
+        changed = [name for name in names if identity.get(name) != self._identity.get(name)]
         if log.epochs > epochs:
             changed.append(f"epochs (it has run {log.epochs})")
         if changed:
@@ -69,7 +68,6 @@ class Checkpoint:
                 f"checkpoint {self._path} belongs to a run that differs in {', '.join(changed)}; "
                 "delete it or name another file"
             )
-        saved = [arrays[str(index)] for index in range(len(arrays))]
         return jax.device_put(jax.tree.unflatten(jax.tree.structure(progress), saved)), log
 
     def save(self, progress: Progress, log: Log, last: bool) -> None:

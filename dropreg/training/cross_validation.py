@@ -149,7 +149,7 @@ def _summarise(
     setting: Setting, fold: np.ndarray, y: np.ndarray, parts: list[HeldOut]
 ) -> CrossValidation:
     model = setting.model
-    fold_logits, logs, paths = zip(*parts, strict=True)
+    fold_logits, logs, paths, _ = zip(*parts, strict=True)
     logits = np.empty((len(fold), model.outputs), fold_logits[0].dtype)
     for index, values in enumerate(fold_logits):
         logits[fold == index] = values

@@ -1,6 +1,7 @@
 """Getting an epoch's rows to the device: all at once, or in parts if they would not fit."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +72,6 @@ class Feed:
         for start in range(0, orders.shape[1], size):
             real = orders[:, start : start + size]
             rows = np.pad(real, [(0, 0), (0, size - real.shape[1])], mode="edge").ravel()
-            part = Data(x[rows], None if y is None else y[rows], scaling)
+            part = Data(x[rows], jax.tree.map(itemgetter(rows), y), scaling)
             batches = Batches.of(places[:, : real.shape[1]], batch_size, size, start // batch_size)
             yield self._place(part), batches

@@ -146,6 +146,22 @@ class Fitted:
         head = Head(layer["kernel"], layer["bias"], objective.activation, objective.loss)
         return head, self._forward("features", x)
 
+    def coefficients(self) -> tuple[np.ndarray, np.ndarray]:
+        """A linear model's weights, (d, k), and bias, (k,), on inputs in their own units."""
+        if len(layers_of(self.model)) > 1:
+            raise ValueError(
+                f"only a linear model has coefficients, not {type(self.model).__name__}"
+            )
+        layer = self.variables["params"][OUTPUT]
+        kernel, bias = (np.asarray(layer[name], float) for name in ("kernel", "bias"))
+        if self.scaling is None:
+            return kernel, bias
+        kernel = kernel * np.asarray(self.scaling.factor)[:, None]
+        centre = np.asarray(self.scaling.offset, float) + (
+            0 if self.origin is None else self.origin
+        )
+        return kernel, bias - centre @ kernel
+
     def clean_loss(self, x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
         """The mean loss without dropout or regularisers."""
         self.columns.check(None, y)
@@ -193,7 +209,10 @@ class Fitted:
         }
         tree: dict[str, Any] = {"variables": self.variables}
         if self.scaling:
-            tree["scaling"] = {"offset": self.scaling.offset, "factor": self.scaling.factor}
+            parts = {
+                name: getattr(self.scaling, name) for name in ("offset", "factor", "fence", "usual")
+            }
+            tree["scaling"] = {name: part for name, part in parts.items() if part is not None}
         if self.origin is not None:
             tree["origin"] = self.origin
         history = {f"history/{name}": values for name, values in self.history.items()}
@@ -203,6 +222,8 @@ class Fitted:
     def unpack(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Fitted":
         tree = unflatten_dict(arrays, sep="/")
         check_name("model", header["model"], MODELS)
+        if header["architecture"].get("depth", 0) > len(arrays):
+            raise KeyError("it has fewer layers than it says")
         return Fitted(
             MODELS[header["model"]](**header["architecture"]),
             tree["variables"],
@@ -217,4 +238,5 @@ class Fitted:
 
 def load(path: storage.PathLike) -> Fitted:
     """Opens a file written by `Fitted.save`. No code in the file is run."""
-    return Fitted.unpack(*storage.read(path, "model"))
+    with storage.reading(path, "model") as content:
+        return Fitted.unpack(*content)

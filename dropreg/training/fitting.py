@@ -11,12 +11,14 @@ from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_inputs, check_key
 from dropreg.core.devices import check_mesh
+from dropreg.networks.models import BasicNetwork
 from dropreg.networks.network import Network
 from dropreg.training.checkpoint import Checkpoint, describe_optimizer, fingerprint
 from dropreg.training.cohorts import Run, make_cohorts, make_runs
 from dropreg.training.columns import Columns
 from dropreg.training.fitted import Fitted
 from dropreg.training.loop import Job, Monitor, Split, run_jobs
+from dropreg.training.response import Response
 from dropreg.training.scaling import Standardize, check_values
 from dropreg.training.setting import Setting
 from dropreg.training.step import check_model_targets
@@ -77,6 +79,8 @@ def fit(
             "path": job.cohort.path,
             "optimizer": describe_optimizer(run.setting),
         }
+        if isinstance(model, BasicNetwork) and not model.objective.classifies:
+            identity["loss"] = model.loss
         job = job._replace(checkpoint=Checkpoint(checkpoint, identity))
     jobs = [job._replace(monitor=monitor)]
     return run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)[run][0]
@@ -111,6 +115,20 @@ def sweep(
     jobs = _jobs(runs, x, y, validation, standardize, check_mesh(mesh))
     results = run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)
     return [results[run][0] for run in runs]
+
+
+def fit_setting(
+    key: Array,
+    setting: Setting,
+    x: Any,
+    y: Any,
+    scaler: Standardize,
+    response: Response,
+    progress: bool | None,
+) -> Fitted:
+    (run,) = make_runs([key], [setting])
+    jobs = _jobs([run], x, y, None, scaler, None, response)
+    return run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)[run][0]
 
 
 def check_settings(settings: Iterable[Setting]) -> list[Setting]:
@@ -148,6 +166,7 @@ def _jobs(
     validation: Validation | None,
     standardize: bool | Standardize,
     mesh: Mesh | None,
+    response: Response | None = None,
 ) -> list[Job]:
     scaler, columns = check_standardize(standardize), Columns.of(x, y)
     x, y = check_data(runs, x, y, scaler)
@@ -164,7 +183,7 @@ def _jobs(
         x, y = jax.tree.map(lambda *parts: np.concatenate(parts), (x, y), (more_x, more_y))
     elif any(run.setting.patience for run in runs):
         raise ValueError("patience needs validation=(x, y)")
-    workspace = Workspace(x, y, scaler, split.train, mesh, columns)
+    workspace = Workspace(x, y, scaler, split.train, mesh, columns, response)
     return [
         Job(cohort, workspace, split) for cohort in make_cohorts(runs, len(x), x.shape[1], mesh)
     ]

@@ -8,6 +8,7 @@ import numpy as np
 from dropreg.training.cohorts import Run, make_cohorts
 from dropreg.training.history import Log
 from dropreg.training.loop import Job, Split, run_jobs
+from dropreg.training.response import Response
 from dropreg.training.scaling import Standardize
 from dropreg.training.workspace import Outcome, Workspace
 
@@ -21,11 +22,12 @@ class Trial(NamedTuple):
 
 
 class HeldOut(NamedTuple):
-    """A run's logits on a trial's test rows, NaN if it diverged."""
+    """A run's logits on a trial's test rows, NaN if it diverged, and any coefficients asked for."""
 
     logits: np.ndarray
     log: Log
     path: str
+    coefficients: np.ndarray | None
 
 
 def hold_out(
@@ -36,8 +38,13 @@ def hold_out(
     trials: Sequence[Trial],
     progress: bool | None,
     stopping_split: Callable[[np.ndarray], Split] | None = None,
+    response: Response | None = None,
+    coefficients: bool = False,
 ) -> list[list[HeldOut]]:
-    """Each run, under its scaler, on each trial. Runs with `patience` need a `stopping_split`."""
+    """Each run, under its scaler, on each trial. Runs with `patience` need a `stopping_split`.
+
+    With `coefficients`, linear models give theirs on the trials that have curves.
+    """
     jobs = []
     for scaler in dict.fromkeys(scalers):
         cohorts = make_cohorts(
@@ -45,8 +52,8 @@ def hold_out(
         )
         for index, (train, test, curves) in enumerate(trials):
             # Without scaling, one row space serves every trial: it is only a change of basis.
-            if scaler or index == 0:
-                workspace = Workspace(x, y, scaler, train)
+            if scaler or response or index == 0:
+                workspace = Workspace(x, y, scaler, train, response=response)
             for cohort in cohorts:
                 split = Split(train, test if curves else None)
                 if stopping_split and cohort.runs[0].setting.patience:
@@ -58,7 +65,11 @@ def hold_out(
         # Padded to the largest trial, so that all share one compiled program.
         rows = np.asarray(job.test)
         logits = outcome.logits(np.resize(rows, largest))[: len(rows)]
-        return HeldOut(logits if outcome.log.usable else logits * np.nan, outcome.log, outcome.path)
+        if not outcome.log.usable:
+            return HeldOut(logits * np.nan, outcome.log, outcome.path, None)
+        wanted = coefficients and job.split.validation is not None
+        kernel = outcome.fitted().coefficients()[0] if wanted else None
+        return HeldOut(logits, outcome.log, outcome.path, kernel)
 
     results = run_jobs(jobs, finish, progress)
     return [results[run] for run in runs]

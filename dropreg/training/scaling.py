@@ -16,6 +16,8 @@ from dropreg.core.numerics import matmul
 
 # Entries that are converted to floating point at once.
 _BLOCK_ENTRIES = 2**21
+# A cell is wild so many times its column's usual range beyond it: 16 deviations, if that is normal.
+_WILD = 3
 
 
 def slices(length: int, other: int) -> list[slice]:
@@ -35,22 +37,28 @@ def _is_missing(x: Any, missing: str | int | None) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """(x − offset)·factor for each column, with missing entries at 0, which is their mean."""
+    """(x − offset)·factor for each column, with missing entries at 0, which is their mean.
+
+    With a `fence`, (2, d), x is first clipped to it. `usual` is then each column's usual range.
+    """
 
     offset: Any
     factor: Any
     missing: str | int | None = dataclasses.field(default=None, metadata={"static": True})
+    fence: Any = None
+    usual: Any = None
 
     def columns(self, block: slice) -> "Scaling":
-        return Scaling(self.offset[block], self.factor[block], self.missing)
+        return jax.tree.map(lambda part: part[..., block], self)
 
 
 def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
     if scaling is None:
         return x.astype(dtype)
-    scaled = (x.astype(dtype) - scaling.offset[None].astype(dtype)) * scaling.factor[None].astype(
-        dtype
-    )
+    scaled = x.astype(dtype)
+    if scaling.fence is not None:
+        scaled = jnp.clip(scaled, *scaling.fence[:, None].astype(dtype))
+    scaled = (scaled - scaling.offset[None].astype(dtype)) * scaling.factor[None].astype(dtype)
     return (
         scaled if scaling.missing is None else jnp.where(_is_missing(x, scaling.missing), 0, scaled)
     )
@@ -103,10 +111,21 @@ class Standardize:
             return None
         return "nan" if math.isnan(self.missing) else int(self.missing)
 
+    def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
+        """The fence and the usual range, if any."""
+        return None, None
+
     def fit(self, x: Any, rows: np.ndarray) -> Scaling:
         weights = np.bincount(rows, minlength=len(x)).astype(float_type(x))
+        fence, usual = self.ranges(x, rows)
         blocks = [
-            jax.device_get(_moments(x[:, columns], weights, self.code))
+            jax.device_get(
+                _moments(
+                    x[:, columns] if fence is None else x[:, columns].clip(*fence[:, columns]),
+                    weights,
+                    self.code,
+                )
+            )
             for columns in slices(x.shape[1], len(x))
         ]
         mean, deviation = np.concatenate(blocks, axis=1)
@@ -114,7 +133,44 @@ class Standardize:
         factor = np.where(deviation > 0, np.where(deviation > 0, deviation, 1) ** -self.power, 0)
         if (deviation > 0).any():
             factor /= np.sqrt(np.mean((deviation * factor)[deviation > 0] ** 2))
-        return Scaling(mean, factor, self.code)
+        return Scaling(mean, factor, self.code, fence, usual)
+
+
+def tame_range(usual: np.ndarray) -> np.ndarray:
+    """Beyond this, (2, d), a cell is wild."""
+    low, high = usual.astype(float)
+    return usual + _WILD * np.outer([-1, 1], high - low)
+
+
+class Fenced(Standardize):
+    """Also pulls in wild cells, such as a slipped decimal point. Missing entries must be NaN.
+
+    A column's usual range leaves out its highest and lowest 1%, and at least two values of each.
+    Wild cells among the training rows go to the column's last tame value, so that they have no more
+    leverage than it has. In other columns, new values stop where they would become wild.
+    """
+
+    def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
+        parts, dtype = [], float_type(x)
+        for columns in slices(x.shape[1], len(rows)):
+            ordered = np.ascontiguousarray(x[rows, columns].T, dtype)
+            ordered.sort()
+            last = np.maximum(len(rows) - 1 - np.isnan(ordered).sum(1), 0)
+
+            def trimmed(
+                below: Any, above: Any, ordered: Any = ordered, last: Any = last
+            ) -> np.ndarray:
+                return np.nan_to_num(ordered[np.arange(len(last)), np.stack([below, last - above])])
+
+            few = np.minimum(np.maximum(last // 100, 2), last // 10)
+            usual = trimmed(few, few)
+            usual = np.where(usual[0] < usual[1], usual, trimmed(0 * few, 0))
+            tame = tame_range(usual).clip(np.finfo(dtype).min, np.finfo(dtype).max).astype(dtype)
+            wild = np.stack(
+                [(ordered < tame[0, :, None]).sum(1), (ordered > tame[1, :, None]).sum(1)]
+            )
+            parts.append([np.where(wild > 0, trimmed(*wild), tame), usual])
+        return tuple(np.concatenate(parts, 2))
 
 
 @partial(jax.jit, static_argnums=2)
@@ -126,6 +182,11 @@ def _moments(x: Array, weights: Array, missing: str | int | None) -> Array:
     # Measured from one of its own values, a constant column has a deviation of exactly 0.
     anchor = jnp.where(counted, values, -jnp.inf).max(0, keepdims=True)
     count = jnp.maximum(matmul(weights, counted.astype(weights.dtype)), 1)
-    shift = matmul(weights, jnp.where(counted, values - anchor, 0)) / count
-    variance = matmul(weights, jnp.where(counted, values - anchor - shift[None], 0) ** 2) / count
-    return jnp.stack([jnp.nan_to_num(anchor[0], neginf=0) + shift, jnp.sqrt(variance)])
+    values = jnp.where(counted, values - anchor, 0)
+    # In a power of two near the column's range, squares neither overflow nor vanish.
+    unit = jnp.ldexp(jnp.ones_like(count), jnp.frexp(values.min(0))[1].clip(-120, 120))
+    values /= unit[None]
+    shift = matmul(weights, values) / count
+    variance = matmul(weights, jnp.where(counted, values - shift[None], 0) ** 2) / count
+    mean = jnp.nan_to_num(anchor[0], neginf=0) + unit * shift
+    return jnp.stack([mean, unit * jnp.sqrt(variance)])

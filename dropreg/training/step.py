@@ -18,6 +18,7 @@ from dropreg.networks.network import INPUT, Network, Training, Wiring
 from dropreg.networks.regularizer import Regularizer, Strengths, constrain, decay, penalties
 from dropreg.training.marginal import marginal_penalties
 from dropreg.training.optimizers import get_optimizer
+from dropreg.training.response import Weighted
 from dropreg.training.setting import LEARNING_RATE, MOMENTUM, Setting
 
 Metrics = dict[str, Array]
@@ -65,6 +66,7 @@ def measure(
         variables, x, wiring, method="forward", mutable=["batch_stats"]
     )
     z, rows = outputs.logits, {}
+    y, weights = y if isinstance(y, Weighted) else (y, None)
     if model.unsupervised:
         rows["loss"] = ((z - x) ** 2).mean(1)
     else:
@@ -75,6 +77,8 @@ def measure(
         rows["loss"] += marginal_penalties(
             penalty, model, variables, training.keep, x, targets, outputs
         )
+    if weights is not None:
+        rows["loss"] *= weights.astype(z.dtype)
     if model.objective.activation == "sigmoid":
         rows["accuracy"] = ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
     elif model.objective.activation == "softmax":

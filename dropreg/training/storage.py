@@ -4,7 +4,6 @@ import json
 import os
 import uuid
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,9 +11,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from dropreg.core.archives import read_arrays, unpacked_size
+
 PathLike = str | os.PathLike[str]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Files are saved without compression, and weights hardly shrink if someone packs them again.
+_ANY_FILE, _MOST_GROWTH = 2**26, 4
+_MALFORMED = LookupError, TypeError, AttributeError, RuntimeError
 
 
 @contextmanager
@@ -39,16 +43,26 @@ def write(path: PathLike, kind: str, header: dict[str, Any], arrays: dict[str, A
         np.savez(file, allow_pickle=False, header=np.array(text), **arrays)
 
 
-def read(path: PathLike, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+@contextmanager
+def reading(path: PathLike, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+    """The header and the arrays. If they turn out to lack something, the file counts as damaged."""
+    damaged = ValueError(f"{path} is damaged, or is not a dropreg {kind}")
     with open(path, "rb") as file:
         try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            header = json.loads(arrays.pop("header").item())
-            found, version = header.pop("format"), header.pop("version")
-        except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, OSError) as error:
-            raise ValueError(f"{path} is damaged, or is not a dropreg {kind}") from error
+            large = unpacked_size(file) > max(_ANY_FILE, _MOST_GROWTH * os.path.getsize(path))
+            if not large:
+                arrays = read_arrays(file)
+                header = json.loads(arrays.pop("header").item())
+                found, version = ascii(header.pop("format"))[1:-1], int(header.pop("version"))
+        except (zipfile.BadZipFile, ValueError, OSError, *_MALFORMED) as error:
+            raise damaged from error
+    if large:
+        raise ValueError(f"{path} unpacks to more than {_MOST_GROWTH} times its size, the limit")
     if found != f"dropreg {kind}":
         raise ValueError(f"{path} holds a {found}, not a dropreg {kind}")
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}; upgrade dropreg to open it")
-    return header, arrays
+    try:
+        yield header, arrays
+    except _MALFORMED as error:
+        raise damaged from error

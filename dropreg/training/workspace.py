@@ -14,6 +14,7 @@ from dropreg.training.columns import Columns
 from dropreg.training.feeding import Feed
 from dropreg.training.fitted import Fitted, forward
 from dropreg.training.history import Log
+from dropreg.training.response import Response
 from dropreg.training.scaling import Scaling, Standardize, find_origin, float_type
 from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
 
@@ -31,8 +32,10 @@ class Workspace:
         rows: np.ndarray,
         mesh: Mesh | None = None,
         columns: Columns | None = None,
+        response: Response | None = None,
     ) -> None:
-        self.x, self.y, self.mesh, self.columns = x, y, mesh, columns or Columns()
+        self.x, self.mesh, self.columns = x, mesh, columns or Columns()
+        self.y, self.unit = (response or Response()).fit(y, rows)
         # An integer code for missing values would not survive the subtraction.
         centres = standardize is not None and not isinstance(standardize.code, int)
         self.origin = find_origin(x, rows) if centres else None
@@ -92,9 +95,8 @@ class Outcome:
     def logits(self, rows: np.ndarray) -> np.ndarray:
         space = self.workspace.space(self.path)
         inputs = space.inputs[rows]
-        return np.asarray(
-            forward(self.run.setting.model, "logits", self.variables, space.scaling, inputs)
-        )
+        logits = forward(self.run.setting.model, "logits", self.variables, space.scaling, inputs)
+        return self.workspace.unit.restore(np.asarray(logits))
 
     def fitted(self) -> Fitted:
         setting, workspace, variables = self.run.setting, self.workspace, self.variables
@@ -103,7 +105,7 @@ class Outcome:
             variables = space.leave(setting.model, variables, *workspace.start(self.run, self.path))
         return Fitted(
             setting.model,
-            variables,
+            workspace.unit.fold_into(variables),
             workspace.scaling,
             setting.regularizer,
             setting.summary(),

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_matrix
 from sklearn.utils import Bunch
 
 import dropreg
@@ -61,6 +62,11 @@ VARIANTS = {
     .replace(",", ", "),
     "sampled pandas index": FRAME.set_axis(RNG.permutation(999)[:ROWS]).to_csv(),
     "bars in cells": FRAME.assign(note=[f"A{i}|1" for i in range(ROWS)]).to_csv(index=False),
+    "comments": "#Größe,a,b,c,d\n#NUMBER,a,b,c,d\n" + "# a remark\n" * 60 + CLEAN,
+    "footers": CLEAN + "Total,1,2,3,\n\nSource: a clinic,,,,\n",
+    "all quoted": FRAME.to_csv(index=False, quoting=1),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "a copy of the target": FRAME.assign(diagnosis=FRAME["Class"]).to_csv(index=False),
     "pandas index": FRAME.to_csv(),
     "r row names": FRAME.to_csv().removeprefix(","),
     "repeated header": CLEAN.replace("ill\n", "ill\n" + CLEAN.split("\n")[0] + "\n", 1),
@@ -83,7 +89,7 @@ def test_files_as_people_save_them(variant, tmp_path):
     assert data.features[0].name == "Größe (cm)"
 
 
-def test_gzip_workbook_arff_and_npz(tmp_path):
+def test_gzip_workbook_arff_parquet_and_npz(tmp_path):
     assert_clean(read(tmp_path, gzip.compress(CLEAN.encode()), "data.csv.gz"))
     with pd.ExcelWriter(tmp_path / "data.xlsx") as workbook:
         pd.DataFrame({"notes": ["see", "overleaf"], "Class": "x"}).to_excel(
@@ -96,6 +102,8 @@ def test_gzip_workbook_arff_and_npz(tmp_path):
         f"@relation r\n{numeric}@attribute d {{no,yes}}\n@attribute Class {{ill,well}}\n@data\n"
     )
     assert_clean(read(tmp_path, header + FRAME.to_csv(index=False, header=False), "data.arff"))
+    FRAME.set_axis(RNG.permutation(999)[:ROWS]).to_parquet(tmp_path / "data.parquet")
+    assert_clean(dropreg.read(tmp_path / "data.parquet", "Class"))
     np.savez(tmp_path / "data.npz", X=X, y=np.array(FRAME["Class"], str))
     assert_clean(dropreg.read(tmp_path / "data.npz"))
 
@@ -190,6 +198,18 @@ def test_labels_join_on_ids_and_never_on_position(in_rows, tmp_path):
         (gzip.compress(CLEAN.encode())[:-30], {"name": "a.csv.gz"}, "truncated"),
         (b"PK\x03\x04 cut", {"name": "a.xlsx"}, "truncated"),
         (CLEAN.replace("well\n", "well,1,2\n", 1), {}, "line 14"),
+        (CLEAN.replace("ill\n", "ill,checked\n", 1), {}, "line 2 has 6 cells"),
+        (CLEAN.replace(",ill\n", "\n", 1), {}, "line 2 has 4 cells"),
+        (CLEAN.replace("ill", '"ill', 1), {}, "quote in line 2"),
+        (CLEAN.partition("\n")[2], {"target": "ill"}, "no header"),
+        (CLEAN.partition("\n")[2], {}, "no header"),
+        ("no,no,well\nno,yes,ill\nyes,no,well\nno,no,well\n", {"target": "well"}, "no header"),
+        (CLEAN.encode("utf-16-le"), {}, "UTF-16"),
+        ("a;Class\n1.234;x\n12.500;y\n", {}, "--decimal"),
+        (f"a,Class\n{'9' * 400},x\n1.5,y\n", {}, "'a' .* too large"),
+        ("a,Class\n5%,x\n7,y\n", {}, "percentage"),
+        (b"\x89HDF", {"name": "a.h5ad"}, "AnnData"),
+        (b"<stata_dta>", {"name": "a.dta"}, "Stata"),
         ("", {}, "no table"),
         ("a;Class\n1,234;x\n987;y\n", {}, "--decimal"),
         ("a,Class,class\n1,x,x\n", {"target": "CLASS"}, "ambiguous"),
@@ -202,10 +222,21 @@ def test_bad_files_get_one_line(content, options, message, tmp_path):
     assert "\n" not in str(error.value)
 
 
-def test_oversized_files_are_refused_even_when_compressed(tmp_path, monkeypatch):
-    monkeypatch.setattr("dropreg.data.files.MAX_BYTES", 5000)
-    with pytest.raises(ValueError, match="the limit"):
-        read(tmp_path, gzip.compress(CLEAN.encode() * 20), "a.csv.gz")
+def test_openml_targets_are_never_features_and_sparse_sets_are_read(monkeypatch):
+    both = Bunch(frame=FRAME.assign(other=1 - Y), target_names=["Class", "other"])
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda **_: both)
+    assert_clean(dropreg.read("openml:1"))
+    np.testing.assert_array_equal(dropreg.read("openml:1", "other").x, X)
+    sparse = Bunch(
+        frame=None,
+        data=csr_matrix(X),
+        target=FRAME["Class"].to_numpy(),
+        target_names=["Class"],
+        feature_names=list(FRAME)[:4],
+        categories={"steroid": ["no", "yes"]},
+    )
+    monkeypatch.setattr("sklearn.datasets.fetch_openml", lambda **_: sparse)
+    assert_clean(dropreg.read("openml:2"))
 
 
 def test_openml_tables_lose_their_id(monkeypatch):

@@ -15,8 +15,9 @@ from sklearn.utils.estimator_checks import check_estimator
 import dropreg
 from dropreg import Regularizer, penalty
 from dropreg.cli.main import main
+from dropreg.studies.predictor import as_predictor
 from dropreg.studies.recalibration import fit_recalibration
-from dropreg.studies.scores import within_noise
+from dropreg.studies.scores import Classes
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(RNG.normal(size=(60, 4)), columns=list("abcd"))
@@ -40,7 +41,9 @@ def test_train_then_predict_and_gap(file, capsys, tmp_path):
     assert (result["samples"], result["features"], result["out"]) == (60, 4, "dropreg-train-1")
     assert result["accuracy"] == np.trace(result["confusion"]) / 60 > 0.8
     names = {path.name for path in (tmp_path / result["out"]).iterdir()}
-    assert names == {"model.npz", "results.json", "learning-curves.png", "confusion.png"}
+    assert names == {"model.npz", "results.json", "out-of-fold.csv", "weights.csv"} | {
+        f"{name}.png" for name in ("learning-curves", "confusion", "roc", "weights")
+    }
 
     FRAME[list("dcba")].to_csv("new.csv", index=False)
     table = pd.read_csv(io.StringIO(run(capsys, "predict", result["out"], "new.csv")))
@@ -102,12 +105,30 @@ def test_a_model_saved_in_the_first_format_still_predicts(tmp_path):
     assert predictions.uncertainty.min() > 0
 
 
+def test_a_model_in_the_first_format_reads_files_as_it_did(tmp_path):
+    """Version 0.2.0 saved the model, and gave the probabilities in the file's last column."""
+    folder = Path(__file__).parent
+    expected = pd.read_csv(folder / "awkward-v1.csv")["chance"]
+    as_predictor(folder / "awkward-v1.npz").save(tmp_path / "again.npz")
+    for model in folder / "awkward-v1.npz", tmp_path / "again.npz":
+        found = dropreg.predict(model, folder / "awkward-v1.csv").probabilities
+        np.testing.assert_allclose(found[:, 1], expected, atol=1e-6)
+    # In some files, that version took UTF-8 for Windows-1252.
+    model = as_predictor(model)
+    model.features[0] = model.features[0]._replace(name="AÎ242")
+    model.features[4] = model.features[4]._replace(categories=("1.1", "5", "ã©1"))
+    found = dropreg.predict(model, folder / "awkward-v1.csv").probabilities
+    np.testing.assert_allclose(found[:, 1], expected, atol=1e-6)
+
+
 def test_earlier_results_are_kept_unless_asked(file, capsys, tmp_path):
     words = "train", file, "--target", "kind", "--epochs", "2"
     for _ in range(2):
         run(capsys, *words)
     saved = tmp_path / "dropreg-train-2" / "results.json"
     before = saved.read_text()
+    (tmp_path / "killed" / ".k3j_x9aa").mkdir(parents=True)
+    run(capsys, *words, "--out", "killed")
     assert main([*words, "--out", "dropreg-train-2", "--seed", "1"]) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert saved.read_text() == before
@@ -169,10 +190,12 @@ def test_pure_noise_scores_at_chance(tmp_path):
 
 
 def test_differences_within_noise():
-    hits = np.arange(100) < 90
-    assert within_noise(hits, np.arange(100) < 86, 1)
-    assert not within_noise(hits, np.arange(100) < 83, 1)
-    assert within_noise(hits, np.arange(100) < 83, 10)
+    def chance(fewer, groups=None):
+        first, second = (np.eye(2)[(np.arange(100) < hits) * 1] for hits in (90, 90 - fewer))
+        return Classes(["a", "b"]).chance_of_gap(first, second, np.ones(100), groups)
+
+    assert [chance(0), chance(4), chance(7)] == pytest.approx([1, 2 / 2**4, 2 / 2**7])
+    assert chance(7, np.arange(100) // 5) == pytest.approx(2 / 2**2)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +206,11 @@ def test_differences_within_noise():
         ("train data.csv --target kind --folds 40", "rows for 40 folds"),
         ("train data.csv --target kind --model forest", "unknown model"),
         ("train data.csv --target kind --keep 2", "keep"),
+        ("train data.csv --target kind --class-weight 3", "CLASS=WEIGHT"),
+        ("train data.csv --target kind --class-weight other=3", "unknown class 'other'"),
+        ("train data.csv --target a --class-weight balanced", "is numeric"),
+        ("train data.csv --target a --positive 1", "two classes"),
+        ("train data.csv --target kind --task regression", "needs numbers"),
         ("compare absent.csv --target kind", "no such file"),
         ("predict absent data.csv", "no model"),
         ("gap data.csv data.csv", "not a dropreg model"),
@@ -195,5 +223,6 @@ def test_mistakes_get_one_line(words, message, file, capsys):
     assert message in last
 
 
-def test_the_scikit_learn_classifier():
-    check_estimator(dropreg.DropoutClassifier(epochs=20))
+@pytest.mark.parametrize("kind", [dropreg.DropoutClassifier, dropreg.DropoutRegressor])
+def test_the_scikit_learn_estimators(kind):
+    check_estimator(kind(epochs=30))

@@ -1,0 +1,244 @@
+"""Finding the rows that come from one person or family, so that they can stay in one fold.
+
+Ids have too many names to list. What gives one away is that the rows which share a value are
+alike, in their target or their features, while those with the next value are not.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dropreg.data.cells import MISSING, fold
+from dropreg.data.columns import as_number, is_free_text, whole_columns
+from dropreg.data.names import named_as_id
+from dropreg.data.table import Table
+from dropreg.data.targets import Target
+
+_PAIRS, _FEATURES = 2000, 500
+# Of a wide table's numeric columns, only those at its edges can be ids.
+_EDGE = 20
+_FEWEST, _FEWEST_IF_NAMED = 10, 5
+# Groups up to the first size are too small to be categories, and past the second may well be.
+_TINY, _LARGE = 5, 20
+_SIGNIFICANT = 3.5
+
+
+class Column(NamedTuple):
+    """A column whose values recur. Each blank has a code of its own, after the others.
+
+    Attributes:
+        place: In its table, if it would otherwise be a feature.
+        values: The distinct ones, in order.
+        named: Whether its name, or its use, says that it is an id.
+    """
+
+    name: str
+    place: int | None
+    codes: np.ndarray
+    values: np.ndarray
+    named: bool
+
+    @staticmethod
+    def of(name: str, place: int | None, cells: np.ndarray, named: bool) -> "Column":
+        blank = cells == "" if cells.dtype == object else np.isnan(cells)
+        codes = np.full(len(cells), -1)
+        codes[~blank], values = pd.factorize(cells[~blank], sort=True)
+        codes[codes < 0] = len(values) + np.arange(np.count_nonzero(codes < 0))
+        return Column(name, place, codes, values, named)
+
+    @property
+    def numeric(self) -> bool:
+        return self.values.dtype != object
+
+
+def folded(table: Table, column: int) -> np.ndarray:
+    codes, texts = pd.factorize(table.text(column))
+    return np.array(list(map(fold, texts)), object)[codes]
+
+
+def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> Iterator[Column]:
+    """The table's columns that could be ids. Those in `unused` are not features in any case."""
+    width, whole, wordy = len(table.names), set(whole_columns(table).tolist()), set(table.wordy)
+    edges = {*range(min(_EDGE, width)), *range(max(width - _EDGE, 0), width), *table.annotations}
+    for place in sorted(edges.union(table.wordy[:100], table.nominal).difference(skip)):
+        name, named = table.names[place], named_as_id(table.names[place])
+        is_feature = place not in unused and place not in table.annotations and not named
+        if place in whole and not named and place not in table.nominal:
+            yield Column.of(name, place if is_feature else None, table.numbers[:, place], False)
+        elif named or place in table.nominal or (place in wordy and not as_number(table, place)):
+            texts = folded(table, place)
+            column = Column.of(name, None, texts, named)
+            is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
+            yield column._replace(place=place if is_feature else None)
+            if len(column.values) == len(table) <= 10**5:  # such as P12_before and P12_after
+                stems = [re.sub(r"[-_. ]+[^-_. ]+$", "", text) for text in table.text(place)]
+                yield Column.of(
+                    f"{name}, but for its last part", None, np.array(stems, object), False
+                )
+
+
+def relatives(table: Table) -> Iterator[Column]:
+    """In a PLINK file, a parent's id ties people together even where family ids do not."""
+    if table.names[:4] == ["FID", "IID", "PAT", "MAT"] and len(set(ids := table.text(1))) == len(
+        ids
+    ):
+        for place in (2, 3):
+            if (table.kinds[:, place] != MISSING).any():
+                parents = table.text(place)
+                own = Column.of("", None, np.where(np.isin(ids, parents), ids, parents), True)
+                tied = _merged(own.codes, Column.of("", None, parents, True).codes)
+                yield Column(table.names[place], None, tied, ids, True)
+
+
+def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Rows are in one group if any chain of shared codes links them."""
+    from scipy.sparse import coo_array, csgraph
+
+    size = 2 * len(first)
+    links = coo_array((np.ones(len(first), bool), (first, second + len(first))), (size, size))
+    return pd.factorize(csgraph.connected_components(links, directed=False)[1][first])[0]
+
+
+def _likeness(
+    codes: np.ndarray, ordered: bool, values: np.ndarray, rows: np.ndarray, counted: Any
+) -> float:
+    """The share of the values' variance that rows with one code have in common, or 0 if in doubt.
+
+    The codes are those of some `rows`, and only `counted` columns count. If the codes are
+    `ordered`, what they share with the next code does not count.
+    """
+    rng, (_, codes) = np.random.default_rng(0), np.unique(codes, return_inverse=True)
+    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    starts, paired = np.cumsum(sizes) - sizes, np.flatnonzero(sizes[codes[order]] > 1)
+    if np.count_nonzero(sizes > 1) < _FEWEST_IF_NAMED or not values.size:
+        return 0
+    places = rng.choice(paired, min(_PAIRS, 8 * len(paired)))
+    own = codes[order[places]]
+    same = starts[own] + (places - starts[own] + rng.integers(1, sizes[own])) % sizes[own]
+    steps = rng.choice([-1, 1], len(own)) if ordered else rng.integers(1, len(sizes), len(own))
+    other = np.where(ordered & ((own + steps) % len(sizes) != own + steps), -steps, steps)
+    other = (own + other) % len(sizes)
+    near, far, anywhere = (
+        (counted * (values[rows[order[places]]].astype("f") - values[rows[order[each]]]) ** 2).sum(
+            1
+        )
+        for each in (same, starts[other] + rng.integers(sizes[other]), rng.permutation(places))
+    )
+    counts = np.bincount(own)
+    gaps = np.bincount(own, far - near)[counts > 0] / counts[counts > 0]
+    if gaps.mean() * np.sqrt(len(gaps) - 1) <= _SIGNIFICANT * gaps.std():
+        return 0
+    return float((far - near).mean() / max(anywhere.mean(), far.mean()))
+
+
+def _profile(x: np.ndarray, columns: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    """Some of these columns, standardised so that no wild cell counts much, and their places.
+
+    What a class has in common is taken out, or every subtype would pass for a family.
+    """
+    columns = columns[:: -(-len(columns) // min(_FEATURES, 1 + 2**24 // len(x))) or 1]
+    part = x[:, columns]
+    known = part >= 0 if x.dtype == np.int8 and part.max(initial=0) <= 2 else np.isfinite(part)
+    part, count = np.where(known, part, 0).astype(float).clip(-1e100, 1e100), known.sum(0) + 1e-9
+    part = np.where(known, part - part.sum(0) / count, 0)
+    for label in range(len(target.classes)):
+        part[target.y == label] -= part[target.y == label].mean(0)
+    spread = np.sqrt((part**2).sum(0) / count)
+    return (part / np.where(spread > 0, spread, 1)).clip(-3, 3).astype(np.float32), columns
+
+
+class Grouping(NamedTuple):
+    """Each row's group or None, the columns behind them, and the features that are ids."""
+
+    codes: np.ndarray | None
+    names: list[str]
+    ids: set[int]
+
+
+def _is_pure(codes: np.ndarray, y: np.ndarray) -> bool:
+    last = np.empty(codes.max() + 1, y.dtype)
+    last[codes] = y
+    return bool((last[codes] == y).all())
+
+
+def _judge(
+    column: Column,
+    rows: np.ndarray,
+    target: Target,
+    profile: Callable[[], tuple[np.ndarray, np.ndarray]],
+) -> str | None:
+    """From one row of each group so far: "id", "alike" for a feature that also groups, or None."""
+    codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
+    count, pure = int(np.count_nonzero(sizes)), _is_pure(column.codes, target.y)
+    if column.named:
+        return "id" if count >= _FEWEST_IF_NAMED or (pure and count > 2) else None
+    if count < _FEWEST or sizes.max() > len(rows) / 4:
+        return None
+    by_target = _likeness(codes, column.numeric, target.as_matrix(), rows, True)
+    features, places = profile()
+    by_features = _likeness(codes, column.numeric, features, rows, places != column.place)
+    weak, strong = by_target > 0.5 or by_features > 0.1, by_target > 0.85 or by_features > 0.5
+    size, values = len(rows) / count, column.values
+    if column.numeric:
+        in_runs = np.count_nonzero(np.diff(column.codes)) == column.codes.max()
+        dense = len(values) > 0.8 * (values[-1] - values[0])
+        numbered = pure and in_runs and dense and (sizes == sizes[0]).all()
+        if not (numbered or strong or (weak and (pure or in_runs))):
+            return None
+        if not (in_runs or dense or values[0] >= 1000):
+            return "alike" if pure or by_features > 0.7 else None
+        evident = bool(size <= _LARGE)
+    else:
+        serial = len({re.sub(r"\d+", "0", value) for value in values}) == 1
+        evident = (size <= _TINY and (weak or serial)) or (serial and (strong or (weak and pure)))
+    if column.place is None:
+        return "id" if evident or by_features > 0.1 or (weak and size <= _LARGE) else None
+    if strong and not evident:
+        raise ValueError(
+            f"is {column.name!r} an id? Rows that share it are much alike, as a person's are. Keep "
+            "them in one fold with --groups, or make it a feature with --use"
+        )
+    return "id" if evident else None
+
+
+def find_groups(
+    columns: list[Column],
+    given: Column | None,
+    target: Target,
+    x: np.ndarray,
+    features: np.ndarray,
+) -> Grouping:
+    """`features` are columns of x. Beside `given` groups, other ids are found but not used."""
+    profile = cache(partial(_profile, x, features, target))
+    groups = np.arange(len(target.y)) if given is None else given.codes
+    names, ids = [given.name] if given else [], set()
+    for column in sorted(columns, key=lambda c: (not c.named, c.numeric, -len(c.values))):
+        count = column.codes.max() + 1
+        if count == len(groups) or count < 3:
+            continue
+        # What sorts the rows as the target does is the target under another name.
+        if target.classes and count < 2 * len(target.classes) and _is_pure(column.codes, target.y):
+            continue
+        rows = np.arange(len(groups)) if given else np.unique(groups, return_index=True)[1]
+        if names and _is_pure(column.codes, groups) and count == groups.max() + 1:
+            counted = not column.numeric or (np.diff(column.values) == 1).all()
+            ids |= {column.place} if counted and column.place is not None else set()
+            continue
+        verdict = _judge(column, rows, target, profile)
+        if verdict == "id" and column.place is not None:
+            ids.add(column.place)
+        if verdict and not given:
+            merged = _merged(groups, column.codes)
+            if names and np.bincount(merged).max() > len(merged) / 2:
+                if column.named:
+                    raise ValueError(
+                        f"{names[0]!r} and {column.name!r} both recur, and together they link most "
+                        "rows; name the one whose rows must stay in one fold with --groups"
+                    )
+            elif merged.max() < groups.max():
+                groups, names = merged, [*names, column.name]
+    return Grouping(groups if names else None, names, ids)

@@ -1,0 +1,17 @@
+"""Tables for people to open in a spreadsheet."""
+
+import re
+from typing import Any
+
+import pandas as pd
+
+_FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")
+
+
+def write_csv(frame: pd.DataFrame, destination: Any) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    texts = {
+        column: ["'" + cell if _FORMULA.match(cell) else cell for cell in cells]
+        for column, cells in frame.select_dtypes(exclude="number").items()
+    }
+    frame.assign(**texts).to_csv(destination, index=False, float_format="%.8g", lineterminator="\n")

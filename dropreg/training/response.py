@@ -1,0 +1,62 @@
+"""Weighting classes and rescaling a numeric target, by the training rows alone."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dropreg.networks.network import OUTPUT
+
+ClassWeight = str | tuple[float, ...] | None
+
+
+class Weighted(NamedTuple):
+    """Targets, with a weight on each row's loss."""
+
+    y: Any
+    weights: Any
+
+
+def row_weights(class_weight: ClassWeight, y: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+    """For all of y, with a mean of 1 over `rows`, where "balanced" classes weigh the same."""
+    if class_weight is None:
+        return np.ones(len(y))
+    if class_weight == "balanced":
+        weights = 1 / np.maximum(np.bincount(y[rows], minlength=y.max() + 1), 1)[y]
+    else:
+        weights = np.array(class_weight)[y]
+    return weights / weights[rows].mean()
+
+
+class Unit(NamedTuple):
+    """A model trains on (y − offset)/size."""
+
+    offset: float = 0.0
+    size: float = 1.0
+
+    def restore(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs if self == Unit() else self.offset + self.size * outputs.astype(float)
+
+    def fold_into(self, variables: Any) -> Any:
+        """Variables whose outputs are in the target's own unit."""
+        if self == Unit():
+            return variables
+        kernel, bias = (variables["params"][OUTPUT][name] for name in ("kernel", "bias"))
+        layer = {"kernel": kernel * self.size, "bias": self.restore(bias).astype(bias.dtype)}
+        return variables | {"params": variables["params"] | {OUTPUT: layer}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    """What is done to the targets before training."""
+
+    rescale: bool = False
+    class_weight: ClassWeight = None
+
+    def fit(self, y: Any, rows: np.ndarray) -> tuple[Any, Unit]:
+        if self.rescale:
+            unit = Unit(float(y[rows].mean()), float(y[rows].std()) or 1.0)
+            return (y - unit.offset) / unit.size, unit
+        if self.class_weight is not None:
+            return Weighted(y, row_weights(self.class_weight, y, rows)), Unit()
+        return y, Unit()

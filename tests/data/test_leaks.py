@@ -1,0 +1,190 @@
+"""Annotations are not features, and the rows of a person or a family stay together."""
+
+import gzip
+
+import bed_reader
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import datasets
+
+import dropreg
+
+
+def visits(seed, people=30, each=3, signature=1.0, by_class=False):
+    """Noise, in which only the person predicts the class."""
+    rng = np.random.default_rng(seed)
+    person = np.repeat(np.arange(people), each)
+    x = signature * rng.normal(size=(people, 40))[person] + 0.4 * rng.normal(size=(len(person), 40))
+    status = np.arange(people) < people / 2
+    status = status if by_class else rng.permutation(status)
+    return pd.DataFrame(x.round(2)).add_prefix("m").assign(dx=status[person]), person
+
+
+def assert_grouped(data, person):
+    assert data.x.shape[1] == 40
+    assert (
+        len(set(zip(data.groups, person, strict=True))) == len(set(person)) == len(set(data.groups))
+    )
+    assert "stay in the same fold" in repr(data)
+
+
+IDS = {
+    "text": lambda person: [f"D{each}" for each in person],
+    "counted": lambda person: person + 1,
+    "record numbers": lambda person: 10_000 + person * 7919 % 90_000,
+    "initials": lambda person: [
+        chr(65 + p % 26) + chr(75 + p // 26) + "x" * (p % 3) for p in person
+    ],
+}
+
+
+@pytest.mark.parametrize("in_labels", [False, True])
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("kind", IDS)
+def test_recurring_ids_are_found_whatever_their_name(kind, shuffled, in_labels, tmp_path):
+    for seed in range(4):
+        frame, person = visits(seed, by_class=seed % 2, signature=1.0 if seed else 0.3)
+        frame = frame.assign(sample=[f"S{i}" for i in range(90)], Proband=IDS[kind](person))
+        order = np.random.default_rng(seed).permutation(90) if shuffled else np.arange(90)
+        frame, labels = frame.iloc[order], tmp_path / "labels.csv" if in_labels else None
+        if labels:
+            frame[["sample", "Proband", "dx"]][::-1].to_csv(labels, index=False)
+            frame = frame.drop(columns=["Proband", "dx"])
+        frame.to_csv(tmp_path / "data.csv", index=False)
+        assert_grouped(dropreg.read(tmp_path / "data.csv", "dx", labels=labels), person[order])
+
+
+@pytest.mark.parametrize("kind", ["text", "counted"])
+@pytest.mark.parametrize("by_class", [False, True])
+def test_an_id_is_no_feature_even_if_nothing_else_tells_people_apart(kind, by_class, tmp_path):
+    frame, person = visits(0, signature=0, by_class=by_class)
+    frame.assign(pt=IDS[kind](person)).to_csv(tmp_path / "data.csv", index=False)
+    assert_grouped(dropreg.read(tmp_path / "data.csv", "dx"), person)
+
+
+def test_dropping_an_id_keeps_its_groups_and_a_persons_age_stays_a_feature(tmp_path):
+    frame, person = visits(1)
+    age = np.random.default_rng(0).integers(30, 70, 30)[person]
+    frame.assign(m0=age, pt=person).to_csv(path := tmp_path / "data.csv", index=False)
+    assert_grouped(dropreg.read(path, "dx", drop="pt"), person)
+    assert_grouped(dropreg.read(path, "dx"), person)
+
+
+def test_people_join_their_families_and_pairs_are_found_in_sample_names(tmp_path):
+    frame, family = visits(2, people=15, each=6)
+    frame.assign(who=IDS["text"](np.arange(90) // 2), kin=IDS["initials"](family)).to_csv(
+        path := tmp_path / "data.csv", index=False
+    )
+    assert_grouped(dropreg.read(path, "dx"), family)
+    frame, person = visits(3, each=2)
+    names = [f"P{each}_{when}" for each in range(30) for when in ("before", "after")]
+    frame.assign(sample=names, dx=[0, 1] * 30).to_csv(path, index=False)
+    assert_grouped(dropreg.read(path, "dx"), person)
+
+
+def test_large_groups_under_an_unknown_name_are_a_question(tmp_path):
+    frame, person = visits(4, people=14, each=30)
+    frame.assign(who=IDS["initials"](person)).to_csv(path := tmp_path / "data.csv", index=False)
+    with pytest.raises(ValueError, match=r"is 'who' an id.*--groups.*--use"):
+        dropreg.read(path, "dx")
+    assert_grouped(dropreg.read(path, "dx", groups="who"), person)
+    data = dropreg.read(path, "dx", use="who")
+    assert (data.groups, data.x.shape[1]) == (None, 54)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_measurements_and_categories_that_recur_are_not_ids(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    rows = [60, 200, 2000][seed % 3]
+    age = rng.integers(20, 80, rows)
+    frame = pd.DataFrame(rng.poisson(30, (rows, 30))).add_prefix("gene")
+    frame["age"], frame["pressure"] = age, (100 + age / 2 + rng.normal(size=rows)).round()
+    frame["town"] = rng.choice([f"{letter}ville" for letter in "ABCDEFGHIJKL"], rows)
+    frame["y"] = age > 50 if seed % 2 else age + rng.normal(size=rows)
+    (frame.sort_values("age") if seed > 5 else frame).to_csv(tmp_path / "data.csv", index=False)
+    data = dropreg.read(tmp_path / "data.csv", "y")
+    assert (data.groups, len(data.features)) == (None, 33)
+
+
+@pytest.mark.parametrize("name", ["digits", "wine", "diabetes"])
+def test_ordinary_data_sets_have_no_groups(name, tmp_path):
+    options = {"scaled": False} if name == "diabetes" else {}
+    frame = getattr(datasets, f"load_{name}")(as_frame=True, **options).frame
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    data = dropreg.read(tmp_path / "data.csv", "target")
+    assert (data.groups, data.x.shape[1]) == (None, frame.shape[1] - 1)
+
+
+@pytest.mark.parametrize("tie", ["fid", "father", "population"])
+def test_families_in_a_fam_file(tie, tmp_path):
+    family = np.repeat(np.arange(20), 3)
+    properties = {"iid": [f"I{i}" for i in range(60)], "pheno": 1 + family % 2}
+    properties |= {
+        "fid": {"fid": [f"F{each}" for each in family]},
+        "father": {"father": [f"I{3 * f}" if i % 3 else "0" for i, f in enumerate(family)]},
+        "population": {"fid": [f"POP{each % 2}" for each in family]},
+    }[tie]
+    counts = np.random.default_rng(0).integers(3, size=(60, 40), dtype=np.int8)
+    bed_reader.to_bed(tmp_path / "g.bed", counts, properties)
+    data = dropreg.read(tmp_path / "g.bed", "phenotype")
+    if tie == "population":
+        assert data.groups is None
+    else:
+        assert_grouped(data, family)
+
+
+def series(frame, person):
+    ids = [f"GSM{100 + row}" for row in range(len(frame))]
+    tissue = [f"tissue: {'tumour' if each else 'normal'}" for each in frame["dx"]]
+    donors = [f"individual: {each}" for each in person]
+    # The first sample has its characteristics in another order.
+    lines = [["!Series_title", "made up"]] * 50 + [
+        ["!Sample_geo_accession", *ids],
+        ["!Sample_characteristics_ch1", donors[0], *tissue[1:]],
+        ["!Sample_characteristics_ch1", tissue[0], *donors[1:]],
+        ["!Sample_data_row_count", *(40 + frame["dx"]).astype(str)],
+        ["!series_matrix_table_begin"],
+        ["ID_REF", *ids],
+        *([name, *values] for name, values in frame.drop(columns="dx").items()),
+        ["!series_matrix_table_end"],
+    ]
+    return ids, lines
+
+
+@pytest.mark.parametrize("name", ["GSE1_series_matrix.txt.gz", "saved.csv", "saved.xlsx"])
+def test_only_the_table_of_a_geo_series_is_features(name, tmp_path):
+    frame, person = visits(5)
+    (ids, lines), path = series(frame, person), tmp_path / name
+    if name.endswith(".gz"):
+        quoted = [
+            [f'"{c}"' if isinstance(c, str) and c[0] != "!" else str(c) for c in r] for r in lines
+        ]
+        path.write_bytes(gzip.compress("\n".join(map("\t".join, quoted)).encode()))
+    else:
+        sheet = pd.DataFrame([line + [""] * (91 - len(line)) for line in lines])
+        save = sheet.to_csv if name.endswith(".csv") else sheet.to_excel
+        save(path, header=False, index=False)
+    pd.DataFrame({"gsm": ids, "y": frame["dx"]}).to_csv(labels := tmp_path / "l.csv", index=False)
+    for data in (
+        dropreg.read(path, "tissue"),
+        dropreg.read(path, "y", labels=labels, features_in_rows=True),
+    ):
+        np.testing.assert_array_equal(data.x, frame.drop(columns="dx").to_numpy("f"))
+        assert (data.y.tolist(), data.ids) == (frame["dx"].tolist(), ids)
+        assert_grouped(data, person)
+
+
+def test_a_series_without_a_table_labels_a_file_of_counts(tmp_path):
+    frame, person = visits(6)
+    ids, lines = series(frame, person)
+    (labels := tmp_path / "series.txt").write_text(
+        "\n".join("\t".join(line) for line in lines[:-41] + lines[-1:])
+    )
+    counts = frame.assign(dx=frame["dx"].map({True: "t", False: "n"}), __no_feature=frame["dx"] * 9)
+    counts.set_axis(ids).T.to_csv(tmp_path / "counts.tsv", sep="\t")
+    data = dropreg.read(tmp_path / "counts.tsv", "tissue", labels=labels)
+    assert_grouped(data, person)
+    assert data.y.tolist() == frame["dx"].tolist()
+    with pytest.raises(ValueError, match="no usable feature"):
+        dropreg.read(labels, "tissue")
