@@ -43,6 +43,8 @@ class Dialect(NamedTuple):
 
 def tidy(text: object) -> str:
     """Without stray spaces, or characters that could act on a terminal."""
+    if type(text) is str and text.isalnum() and text.isascii():
+        return text
     text = " ".join(unicodedata.normalize("NFC", str(text)).split())
     return text if text.isprintable() else "".join(filter(str.isprintable, text))
 

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 
 import numpy as np
 
@@ -196,7 +196,7 @@ def read(
     return Dataset(
         *(x, outcome.y, outcome.classes, features, codes),
         *(tidy(os.path.basename(source)), tidy(target), notes),
-        *([names[row] for row in np.flatnonzero(kept)], dialect._replace(decimal=None)),
+        *(list(compress(names, kept)), dialect._replace(decimal=None)),
     )
 
 

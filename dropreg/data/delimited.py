@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dropreg.data.cells import Dialect
-from dropreg.data.files import check_shape
+from dropreg.data.files import MAX_CELLS, check_shape
 from dropreg.data.layout import SAMPLE_ROWS, Rows, in_blocks, tabulate
 from dropreg.data.table import Table
 
@@ -42,20 +42,20 @@ def _separator(text: str) -> str:
     return max(marks, key=lambda mark: sum(mark in line for line in sample))
 
 
-def _quoted_rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _quoted_rows(text: str, separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
     lines = map(str.strip, lines_of(text)) if separator == " " else lines_of(text)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
+    line = first
     try:
         for row in reader:
             yield line, row
-            line = reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error as error:
         raise ValueError(f"a quote in line {line} is not closed at the end of its cell") from error
 
 
-def _plain_rows(text: str, separator: str) -> Iterator[Rows]:
-    """Without quotes, a whole block is split at once."""
+def split_rows(text: str, separator: str, has_quotes: bool = True) -> Iterator[Rows]:
+    """Whole blocks are split at once, until some quote does more than wrap a cell."""
     start, line = 0, 1
     while start < len(text):
         end = text.find("\n", start + _BLOCK_CHARACTERS) + 1 or len(text)
@@ -63,9 +63,17 @@ def _plain_rows(text: str, separator: str) -> Iterator[Rows]:
             check_shape(1, text.count(separator, start + _BLOCK_CHARACTERS, end))
         lines = pc.split_pattern(pa.array([text[start:end].removesuffix("\n")]), "\n").flatten()
         if separator == " ":
-            cells = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
+            cells = pc.ascii_split_whitespace(lines := pc.ascii_trim_whitespace(lines))
         else:
             cells = pc.split_pattern(lines, separator)
+        if has_quotes and text.find('"', start, end) >= 0:
+            flat = cells.flatten()
+            wrapped = pc.and_(pc.starts_with(flat, '"'), pc.ends_with(flat, '"'))
+            wrapped = pc.match_substring_regex(flat.filter(wrapped), '^"[^"]*"$')
+            if 2 * wrapped.true_count != text.count('"', start, end):
+                yield from in_blocks(_quoted_rows(text[start:], separator, line))
+                return
+            cells = pa.ListArray.from_arrays(cells.offsets, pc.ascii_trim(flat, '"'))
         rows = Rows(cells, line + np.arange(len(lines)))
         yield rows.where(pc.binary_length(lines).to_numpy() > 0)
         start, line = end, line + len(lines)
@@ -73,12 +81,8 @@ def _plain_rows(text: str, separator: str) -> Iterator[Rows]:
 
 def read_delimited(text: str, dialect: Dialect, header: str | None = None) -> Table:
     """With a `header`, the file has none, and its cells are separated by any white space."""
-    separator = " " if header else _separator(text)
-    if header:
-        text = f"{header}\n{text}"
-    elif separator != " ":
+    separator, text = (" ", f"{header}\n{text}") if header else (_separator(text), text)
+    if len(text) > MAX_CELLS and separator != " ":
         check_shape(text.count(separator) + text.count("\n"), 1)
-    quoted = '"' in text and not header
-    rows = in_blocks(_quoted_rows(text, separator)) if quoted else _plain_rows(text, separator)
     # Where cells are separated by semicolons, a point often separates thousands.
-    return tabulate(rows, dialect, doubts_points=separator == ";", has_titles=not header)
+    return tabulate(split_rows(text, separator), dialect, separator == ";", has_titles=not header)

@@ -70,11 +70,11 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
         if place in whole and not named and place not in table.nominal:
             yield Column.of(name, place if is_feature else None, table.numbers[:, place], False)
         elif named or place in table.nominal or (place in wordy and not as_number(table, place)):
-            texts = folded(table, place)
-            column = Column.of(name, None, texts, named)
-            is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
-            yield column._replace(place=place if is_feature else None)
-            if len(column.values) == len(table) <= 10**5:  # such as P12_before and P12_after
+            if len(set(table.text(place))) < len(table):
+                column = Column.of(name, None, texts := folded(table, place), named)
+                is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
+                yield column._replace(place=place if is_feature else None)
+            elif len(table) <= 10**4:  # such as P12_before and P12_after
                 stems = [re.sub(r"[-_. ]+[^-_. ]+$", "", text) for text in table.text(place)]
                 yield Column.of(
                     f"{name}, but for its last part", None, np.array(stems, object), False
@@ -111,8 +111,9 @@ def _likeness(
     The codes are those of some `rows`, and only `counted` columns count. If the codes are
     `ordered`, what they share with the next code does not count.
     """
-    rng, (_, codes) = np.random.default_rng(0), np.unique(codes, return_inverse=True)
-    order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
+    rng, codes = np.random.default_rng(0), (np.cumsum(np.bincount(codes) > 0) - 1)[codes]
+    sizes = np.bincount(codes)
+    order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable")
     starts, paired = np.cumsum(sizes) - sizes, np.flatnonzero(sizes[codes[order]] > 1)
     if np.count_nonzero(sizes > 1) < _FEWEST_IF_NAMED or not values.size:
         return 0
@@ -178,7 +179,7 @@ def _judge(
         return "id" if count >= _FEWEST_IF_NAMED or (pure and count > 2) else None
     if count < _FEWEST or sizes.max() > len(rows) / 4:
         return None
-    by_target = _likeness(codes, column.numeric, target.as_matrix(), rows, True)
+    by_target = _likeness(codes, column.numeric, target.matrix, rows, True)
     features, places = profile()
     by_features = _likeness(codes, column.numeric, features, rows, places != column.place)
     weak, strong = by_target > 0.5 or by_features > 0.1, by_target > 0.85 or by_features > 0.5
@@ -215,7 +216,7 @@ def find_groups(
     """`features` are columns of x. Beside `given` groups, other ids are found but not used."""
     profile = cache(partial(_profile, x, features, target))
     groups = np.arange(len(target.y)) if given is None else given.codes
-    names, ids = [given.name] if given else [], set()
+    names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups))
     for column in sorted(columns, key=lambda c: (not c.named, c.numeric, -len(c.values))):
         count = column.codes.max() + 1
         if count == len(groups) or count < 3:
@@ -223,7 +224,6 @@ def find_groups(
         # What sorts the rows as the target does is the target under another name.
         if target.classes and count < 2 * len(target.classes) and _is_pure(column.codes, target.y):
             continue
-        rows = np.arange(len(groups)) if given else np.unique(groups, return_index=True)[1]
         if names and _is_pure(column.codes, groups) and count == groups.max() + 1:
             counted = not column.numeric or (np.diff(column.values) == 1).all()
             ids |= {column.place} if counted and column.place is not None else set()
@@ -241,4 +241,5 @@ def find_groups(
                     )
             elif merged.max() < groups.max():
                 groups, names = merged, [*names, column.name]
+                rows = np.unique(groups, return_index=True)[1]
     return Grouping(groups if names else None, names, ids)

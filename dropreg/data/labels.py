@@ -101,7 +101,7 @@ def _families(table: Table, column: int) -> np.ndarray | None:
 def sample_ids(table: Table, columns: list[int]) -> list[str]:
     """From the one of these columns that tells most rows apart, or else the rows' numbers."""
     if not columns:
-        return [str(row + 1) for row in range(len(table))]
+        return list(map(str, range(1, len(table) + 1)))
     column = max(columns, key=lambda column: len(set(table.text(column))))
     ids, families = table.spelled(column), _families(table, column)
     return (ids if families is None or len(set(ids)) == len(ids) else families + " " + ids).tolist()

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dropreg.data import turning
 from dropreg.data.cells import MISSING, NUMBER, WORD, Dialect, parse, some
 from dropreg.data.files import check_shape
-from dropreg.data.table import Block, Table, from_blocks
+from dropreg.data.table import Block, Table, from_blocks, in_parallel
 
 SAMPLE_ROWS = 40
 _BLOCK_CELLS = 2**18
@@ -107,7 +107,7 @@ def _as_block(rows: Rows, width: int, fewest: int) -> Block:
         check_shape(len(kept), width)
         grid = np.full((len(kept), width), len(texts) - 1, codes.dtype)
         grid[places, column[filled]] = codes[filled]
-    return Block(grid[~blank[grid].all(1)], texts)
+    return Block(grid[~blank[grid].all(1)] if blank[grid[:, 0]].any() else grid, texts)
 
 
 def _without_footers(table: Table) -> Table:
@@ -139,9 +139,12 @@ def tabulate(
             break
     names, line, fewest = _find_header(head, not has_titles)
     body, count = [], 0
-    for rows in chain(head, blocks):
-        body.append(_as_block(rows.where(rows.lines > line), len(names), fewest))
-        count += len(body[-1].codes)
+    for block in in_parallel(
+        lambda rows: _as_block(rows.where(rows.lines > line), len(names), fewest),
+        chain(head, blocks),
+    ):
+        body.append(block)
+        count += len(block.codes)
         check_shape(count, len(names))
     table = _without_footers(from_blocks(names, body, dialect, doubts_points))
     if annotations:

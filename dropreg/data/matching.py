@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dropreg.data.alleles import Count, compare_alleles
+from dropreg.data.alleles import Count, compare_alleles, shows_one_strand
 from dropreg.data.cells import Dialect, fold, some, tidy
 from dropreg.data.columns import Feature, encode
 from dropreg.data.dataset import (
@@ -104,6 +104,7 @@ def _from_matrix(
     notes: list[str],
     allow_missing: bool,
     same_strand: bool,
+    means: np.ndarray | None,
 ) -> np.ndarray:
     if any(feature.categories or feature.marks for feature in features):
         raise ValueError("the model has categorical features, which this kind of file cannot hold")
@@ -114,7 +115,7 @@ def _from_matrix(
         if column is not None and feature.alleles and matrix.alleles:
             by_count[compare_alleles(feature.alleles, matrix.alleles[column])].append(index)
     flipped, doubtful = by_count[Count.OTHER], by_count[Count.OTHER_OR_STRAND]
-    if same_strand:
+    if same_strand or (doubtful and means is not None and shows_one_strand(x, means, by_count)):
         flipped, doubtful = flipped + doubtful, []
     advice = {
         "have other alleles than in the model ({}); check the strand and the genome build, or "
@@ -163,6 +164,7 @@ def read_matching(
     features: list[Feature],
     dialect: Dialect | None = None,
     exact: bool = False,
+    means: np.ndarray | None = None,
     *,
     sheet: str | None = None,
     decimal: str | None = None,
@@ -170,7 +172,10 @@ def read_matching(
     allow_missing: bool = False,
     same_strand: bool = False,
 ) -> Samples:
-    """Matches columns by name, and SNPs by id and counted allele. `exact` asks for float64."""
+    """Matches columns by name, and SNPs by id and counted allele.
+
+    `exact` asks for float64, and `means` are those of the model's inputs in training.
+    """
     dialect = (dialect or Dialect())._replace(decimal=decimal)
     opened = open_source(source, dialect, sheet, features[0].name)
     table, matrix, notes = opened.table, opened.matrix, list[str]()
@@ -204,7 +209,10 @@ def read_matching(
         raise ValueError(f"{os.fspath(source)} has no rows")
 
     if matrix:
-        x, used = _from_matrix(matrix, features, columns, notes, allow_missing, same_strand), set()
+        x, used = (
+            _from_matrix(matrix, features, columns, notes, allow_missing, same_strand, means),
+            set(),
+        )
     else:
         x, used = _from_table(table, features, columns, notes, exact), set(columns)
     if missing := count_missing(x):

@@ -1,14 +1,16 @@
 """PLINK's files, by PLINK's rules. Genotypes are kept at one byte each."""
 
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from bed_reader import open_bed
 
 from dropreg.data.cells import MISSING, Dialect, tidy
-from dropreg.data.delimited import lines_of
+from dropreg.data.delimited import lines_of, split_rows
 from dropreg.data.files import read_text
 from dropreg.data.table import Table, from_text
 
@@ -42,9 +44,9 @@ def _blank(table: Table, column: int, rows: np.ndarray) -> Table:
     return table.replace(numbers=numbers, kinds=kinds)
 
 
-def _people(rows: list[list[str]], dialect: Dialect) -> Table:
-    columns = dict(zip(_PEOPLE, zip(*rows, strict=True), strict=True))
-    table = from_text(dict(columns), dialect._replace(decimal="."))
+def _people(fields: Iterable[Sequence[str]], dialect: Dialect) -> Table:
+    columns = dict(zip(_PEOPLE, fields, strict=True))
+    table = from_text(columns, dialect._replace(decimal="."))
     for name in ("FID", "PAT", "MAT"):
         table = _blank(table, _PEOPLE.index(name), np.array(columns[name]) == "0")
     table = _blank(table, 4, table.numbers[:, 4] <= 0)
@@ -52,32 +54,38 @@ def _people(rows: list[list[str]], dialect: Dialect) -> Table:
 
 
 def _fields(path: Path) -> list[list[str]]:
+    """The six columns of a .fam or a .bim."""
     if not path.is_file():
         raise ValueError(f"{path.name} must lie beside it")
-    rows = [line.split() for line in read_text(path).splitlines()]
-    for line, row in enumerate(rows, 1):
-        if row and len(row) < 6:
-            raise ValueError(f"line {line} of {path.name} has {len(row)} fields, not 6")
-    if not any(rows):
+    columns: list[list[str]] = [[] for _ in range(6)]
+    for cells, lines in split_rows(read_text(path), " ", has_quotes=False):
+        if (short := cells.value_lengths().to_numpy() < 6).any():
+            raise ValueError(f"line {lines[short][0]} of {path.name} has fewer than 6 fields")
+        for place, column in enumerate(columns):
+            column += pc.list_element(cells, place).to_numpy(zero_copy_only=False).tolist()
+    if not columns[0]:
         raise ValueError(f"{path.name} is empty")
-    return [row[:6] for row in rows if row]
+    return columns
 
 
 def read_bed(path: Path, dialect: Dialect) -> tuple[Table, Matrix]:
     path = path.with_suffix(".bed")
     if path.stat().st_size > MAX_GENOTYPES // 4 + 3:
         raise ValueError(f"it holds more than {MAX_GENOTYPES:,} genotypes, the limit")
-    people, snps = (_fields(path.with_suffix(suffix)) for suffix in (".fam", ".bim"))
-    expected = 3 + len(snps) * -(-len(people) // 4)
+    people = _fields(path.with_suffix(".fam"))
+    chromosomes, snps, _, positions, counted, others = _fields(path.with_suffix(".bim"))
+    expected = 3 + len(snps) * -(-len(people[0]) // 4)
     if path.stat().st_size != expected:
         raise ValueError(
             f"it is truncated or does not match its .bim and .fam, which need {expected} bytes"
         )
-    with open_bed(path, iid_count=len(people), sid_count=len(snps), count_A1=True) as bed:
+    with open_bed(path, iid_count=len(people[0]), sid_count=len(snps), count_A1=True) as bed:
         counts = bed.read(dtype="int8", order="C")
-    names = [f"{snp[0]}:{snp[3]}" if snp[1] == "." else snp[1] for snp in snps]
+    names = [
+        f"{chromosomes[i]}:{positions[i]}" if snp == "." else snp for i, snp in enumerate(snps)
+    ]
     names = names if "".join(names).isprintable() else list(map(tidy, names))
-    return _people(people, dialect), Matrix(counts, names, [(snp[4], snp[5]) for snp in snps])
+    return _people(people, dialect), Matrix(counts, names, list(zip(counted, others, strict=True)))
 
 
 def _counts(text: str) -> np.ndarray:
@@ -118,4 +126,4 @@ def read_raw(text: str, dialect: Dialect) -> tuple[Table, Matrix]:
         raise ValueError("it has a header but no rows")
     if any(row.dtype != np.int8 for row in rows):
         rows = [np.where(row == MISSING_GENOTYPE, np.float32(np.nan), row) for row in rows]
-    return _people(people, dialect), Matrix(np.stack(rows), names, alleles)
+    return _people(zip(*people, strict=True), dialect), Matrix(np.stack(rows), names, alleles)

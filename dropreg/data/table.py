@@ -2,10 +2,13 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,6 +18,8 @@ import pyarrow.compute as pc
 from dropreg.data import cells
 from dropreg.data.cells import MISSING, NUMBER, WORD, Dialect, fold, some, tidy
 from dropreg.data.files import check_shape
+
+Result = TypeVar("Result")
 
 _VOTING_CELLS = 2000
 
@@ -68,8 +73,10 @@ class Table:
         """The columns with a cell that is neither missing nor a plain number."""
         return np.flatnonzero(self.kinds.max(0, initial=0) > NUMBER).tolist()
 
-    def spelled(self, column: int) -> np.ndarray:
-        return self.spell(np.arange(len(self)), column)
+    @cached_property
+    def spelled(self) -> Callable[[int], np.ndarray]:
+        """From a column to the text of its cells."""
+        return lru_cache(16)(partial(self.spell, np.arange(len(self))))
 
     def text(self, column: int) -> np.ndarray:
         """Likewise, with "" for missing cells."""
@@ -123,6 +130,21 @@ class Block(NamedTuple):
         texts = pa.concat_arrays([pc.utf8_trim_whitespace(encoded.dictionary), pa.array([""])])
         return Block(encoded.indices.to_numpy().astype(np.min_scalar_type(len(texts))), texts)
 
+    def spell(self, rows: Any, columns: Any) -> np.ndarray:
+        codes = self.codes[rows, columns]
+        return _tidied(codes, lambda distinct: [*map(tidy, self.texts.take(distinct).to_pylist())])
+
+
+def in_parallel(function: Callable[[Any], Result], blocks: Iterable[Any]) -> Iterator[Result]:
+    """Like `map`. Arrow frees the interpreter's lock, and only a few blocks are held at once."""
+    threads, waiting = min(os.cpu_count() or 1, 8), deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for block in blocks:
+            waiting.append(pool.submit(function, block))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
 
 def _tidied(codes: np.ndarray, spell: Callable[[np.ndarray], list[str]]) -> np.ndarray:
     """Spells each distinct code once."""
@@ -141,7 +163,7 @@ def from_blocks(
         )
         voters = islice(map(str, chain.from_iterable(marked)), _VOTING_CELLS)
         dialect = dialect._replace(decimal=cells.decimal_mark(voters, doubts_points))
-    parsed = [cells.parse_all(block.texts, dialect) for block in blocks]
+    parsed = list(in_parallel(lambda block: cells.parse_all(block.texts, dialect), blocks))
     # The shortest cells are whole numbers, which float32 holds in half the memory.
     short = not any(
         (np.abs(values) > 2**24).any() or (values % 1 > 0).any() for values, _ in parsed
@@ -152,19 +174,16 @@ def from_blocks(
     for (codes, _), parts, start in zip(blocks, parsed, starts, strict=False):
         for whole, part in zip((numbers, kinds), parts, strict=True):
             whole[start : start + len(codes)] = part[codes]
-    texts = pa.chunked_array([block.texts for block in blocks], pa.string())
-    shifts = np.cumsum([0, *(len(block.texts) for block in blocks)])
 
     def spell(rows: Any, columns: Any) -> np.ndarray:
-        if np.ndim(rows):
-            by_block = (
-                b.codes[:, columns] + shift for b, shift in zip(blocks, shifts, strict=False)
-            )
-            codes = np.concatenate([*by_block, shifts[:0]], dtype=int)[rows]
-        else:
+        if not np.ndim(rows):
             index = np.searchsorted(starts, rows, "right") - 1
-            codes = blocks[index].codes[rows - starts[index], columns].astype(int) + shifts[index]
-        return _tidied(codes, lambda distinct: list(map(tidy, texts.take(distinct).to_pylist())))
+            return blocks[index].spell(rows - starts[index], columns)
+        found, owners = np.empty(len(rows), object), np.searchsorted(starts, rows, "right") - 1
+        for index in np.flatnonzero(np.bincount(owners)):
+            own = owners == index
+            found[own] = blocks[index].spell(rows[own] - starts[index], columns)
+        return found
 
     return Table(list(map(tidy, names)), numbers, kinds, spell, dialect)
 
@@ -212,7 +231,7 @@ def from_frame(frame: pd.DataFrame, dialect: Dialect) -> Table:
 
     def spell(rows: Any, column: Any) -> np.ndarray:
         if np.ndim(column):
-            return np.concatenate([spell([rows], each) for each in column])
+            return np.concatenate([spell(np.array([rows]), each) for each in column])
         if column in textual:
             return words.spell(rows, textual[column])
         return _tidied(infinities.get(column, numbers[:, column])[rows], _spell_numbers)

@@ -1,6 +1,7 @@
 """The target: classes, or numbers."""
 
-from typing import NamedTuple
+import dataclasses
+from functools import cached_property
 
 import numpy as np
 
@@ -14,14 +15,16 @@ TASKS = ("classification", "regression")
 _FEW, _MANY, _COMMON = 10, 20, 5
 
 
-class Target(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Target:
     """Which rows have a value, and those values: indices into any `classes`, or else numbers."""
 
     known: np.ndarray
     y: np.ndarray
     classes: list[str]
 
-    def as_matrix(self) -> np.ndarray:
+    @cached_property
+    def matrix(self) -> np.ndarray:
         """(rows, k), in which distance is disagreement."""
         if self.classes:
             return self.y[:, None] % 64 == np.arange(min(len(self.classes), 64))
@@ -31,7 +34,7 @@ class Target(NamedTuple):
         """Whether the order of a column's values says more of the target than chance would."""
         ranks, target = (
             np.argsort(np.argsort(values, kind="stable")),
-            self.as_matrix().astype(float),
+            self.matrix.astype(float),
         )
         ranks, target = ranks - ranks.mean(), target - target.mean(0)
         shares = (ranks @ target) ** 2 / (ranks @ ranks * (target**2).sum(0) + 1e-300)

@@ -78,8 +78,8 @@ def _samples(
     """The file's samples, and the model set to read that file's code for missing values."""
     fitted = model.fitted
     assert fitted.scaling is not None
-    exact = fitted.origin is not None
-    samples = read_matching(source, model.features, model.dialect, exact, **options)
+    exact, means = fitted.origin is not None, np.asarray(fitted.scaling.offset)
+    samples = read_matching(source, model.features, model.dialect, exact, means, **options)
     if samples.x.dtype == np.int8 and fitted.scaling.missing == "nan":
         x = np.where(samples.x == missing_code(samples.x), np.float32(np.nan), samples.x)
         samples = dataclasses.replace(samples, x=x)

@@ -73,6 +73,28 @@ def test_snps_that_may_be_on_the_other_strand_are_not_recoded_on_their_letters(b
     assert read_matching(bed, features, allow_missing=True).x[:, 0].tolist() == [-127] * 4
 
 
+@pytest.mark.parametrize("change", ["swapped", "other strand", "both"])
+def test_other_snps_and_frequencies_tell_a_swap_from_the_other_strand(change, tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "g.bed"
+    old, new = rng.binomial(2, np.linspace(0.1, 0.5, 40), (2, 200, 40)).astype(np.int8)
+    alleles = np.array([list("AT" if snp % 5 == 0 else "AG") for snp in range(40)])
+    ambiguous, swapped = alleles[:, 1] == "T", (np.arange(40) % 2 == 0) & (change != "other strand")
+
+    def write(counts, pairs):
+        properties = {"allele_1": pairs[:, 0], "allele_2": pairs[:, 1], "sex": [1, 2] * 100}
+        bed_reader.to_bed(path, np.ascontiguousarray(counts), properties)
+
+    write(old, alleles)
+    features = dropreg.read(path, "sex").features
+    crossed = swapped ^ (ambiguous & (change != "swapped"))
+    write(np.where(swapped, 2 - new, new), np.where(crossed[:, None], alleles[:, ::-1], alleles))
+    if change == "swapped":
+        np.testing.assert_array_equal(read_matching(path, features, means=old.mean(0)).x, new)
+    else:
+        with pytest.raises(ValueError, match="other strand"):
+            read_matching(path, features, means=old.mean(0))
+
+
 def test_a_count_of_no_allele_is_missing(bed):
     (raw := bed.with_suffix(".raw")).write_text(
         "FID IID PAT MAT SEX PHENOTYPE rs1_0 rs2_0(/A) rs_3_G\nf p 0 0 1 1 0 0 1\n"

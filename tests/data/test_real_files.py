@@ -29,7 +29,8 @@ def test_the_raw_file_agrees_with_the_bed_file():
     labels = folder / "integrated_call_samples_v3.20130502.ALL.panel"
     raw = dropreg.read(folder / "1kg_phase3_chr22_recodeA.raw", "pop", labels=labels)
     assert (raw.x.shape, len(raw.classes)) == ((2504, 278), 26)
-    np.testing.assert_array_equal(read_matching(folder / "1kg_phase3.bed", raw.features).x, raw.x)
+    samples = read_matching(folder / "1kg_phase3.bed", raw.features, means=raw.x.mean(0))
+    np.testing.assert_array_equal(samples.x, raw.x)
 
 
 @pytest.mark.parametrize(
