@@ -12,7 +12,8 @@ _COMPLEMENTS = {"A", "T"}, {"C", "G"}
 class Count(enum.Enum):
     SAME = enum.auto()
     OTHER = enum.auto()
-    # Either the other allele, or the same one on the other strand.
+    # An A/T or C/G SNP's letters could also be those of the other strand.
+    SAME_OR_STRAND = enum.auto()
     OTHER_OR_STRAND = enum.auto()
     # No allele is named, as PLINK writes for a SNP that is the same in all its people.
     UNKNOWN = enum.auto()
@@ -28,29 +29,36 @@ def compare_alleles(wanted: Alleles, given: Alleles) -> Count:
     if len(seen) > 2:
         return Count.MISMATCH
     if any(a and a == b for a, b in zip(ours, theirs, strict=True)):
-        return Count.SAME
+        return Count.SAME_OR_STRAND if seen in _COMPLEMENTS else Count.SAME
     crossed = any(a and a == b for a, b in zip(ours, theirs[::-1], strict=True))
     if not crossed and bool(ours[0]) != bool(theirs[0]):
         return Count.MISMATCH if seen in _COMPLEMENTS else Count.SAME
     return Count.OTHER_OR_STRAND if seen in _COMPLEMENTS else Count.OTHER
 
 
-def shows_one_strand(x: np.ndarray, means: np.ndarray, by_count: dict[Count, list[int]]) -> bool:
-    """Whether A/T and C/G SNPs were swapped as the others were, and not read on the other strand.
+def in_doubt(
+    x: np.ndarray, means: np.ndarray | None, by_count: dict[Count, list[int]]
+) -> list[int]:
+    """The A/T and C/G SNPs whose letters cannot be trusted, since the strand may have changed.
 
-    Other SNPs must have been swapped too, and recoding must not put any of these further from the
-    model's `means` than the others are.
+    They are trusted only if they were swapped as other SNPs were, and their letters put none of
+    them much further from the model's `means` than the others are.
     """
-    same, other, doubtful = (
-        by_count[each] for each in (Count.SAME, Count.OTHER, Count.OTHER_OR_STRAND)
-    )
-    if len(doubtful) > 2 * len(other):
-        return False
-
-    def gaps(columns: list[int], recode: bool) -> np.ndarray:
-        counts = np.ma.masked_where(~(x[:2000, columns] >= 0), x[:2000, columns]).mean(0)
-        return np.ma.filled(abs((2 - counts if recode else counts) - means[columns]), 0)
-
-    usual = np.concatenate([gaps(same, False), gaps(other, True)])
-    allowed = max(usual.max(), 4 * np.sqrt(np.mean(usual**2)), 0.01)
-    return bool((gaps(doubtful, True) <= np.maximum(allowed, gaps(doubtful, False))).all())
+    same, other = by_count[Count.SAME], by_count[Count.OTHER]
+    kept, swapped = by_count[Count.SAME_OR_STRAND], by_count[Count.OTHER_OR_STRAND]
+    if means is None or not (same or other) or not (kept or swapped):
+        return swapped
+    total, count = np.zeros((2, x.shape[1]))
+    for row in x[:: 1 + len(x) // 500]:
+        total, count = total + np.where(row >= 0, row, 0), count + (row >= 0)
+    found = np.where(count > 0, total / np.maximum(count, 1), np.nan)
+    straight, crossed = np.nan_to_num(abs(np.stack([found, 2 - found]) - means))
+    usual = np.concatenate([straight[same], crossed[other]])
+    allowed = max(1.25 * usual.max(), 5 * np.sqrt(np.mean(usual**2)))
+    # The fewer SNPs there are to compare with, the less they say.
+    allowed += 0.01 + 2 / len(usual)
+    if (straight > np.maximum(allowed, crossed))[kept].any() or (
+        crossed > np.maximum(allowed, straight)
+    )[swapped].any():
+        return kept + swapped
+    return swapped if len(swapped) > 2 * len(other) else []

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dropreg.data.alleles import Count, compare_alleles, shows_one_strand
+from dropreg.data.alleles import Count, compare_alleles, in_doubt
 from dropreg.data.cells import Dialect, fold, some, tidy
 from dropreg.data.columns import Feature, encode
 from dropreg.data.dataset import (
@@ -114,13 +114,12 @@ def _from_matrix(
     for index, (feature, column) in enumerate(zip(features, columns, strict=True)):
         if column is not None and feature.alleles and matrix.alleles:
             by_count[compare_alleles(feature.alleles, matrix.alleles[column])].append(index)
-    flipped, doubtful = by_count[Count.OTHER], by_count[Count.OTHER_OR_STRAND]
-    if same_strand or (doubtful and means is not None and shows_one_strand(x, means, by_count)):
-        flipped, doubtful = flipped + doubtful, []
+    doubtful = [] if same_strand else in_doubt(x, means, by_count)
+    flipped = by_count[Count.OTHER] + ([] if doubtful else by_count[Count.OTHER_OR_STRAND])
     advice = {
         "have other alleles than in the model ({}); check the strand and the genome build, or "
         "impute them with --allow-missing": by_count[Count.MISMATCH],
-        "are A/T or C/G, and count either the other allele or the other strand ({}); if both files "
+        "are A/T or C/G, and may have been read on the other strand ({}); if both files "
         "use one strand give --same-strand, or else impute them with --allow-missing": doubtful,
     }
     for text, indices in advice.items():

@@ -104,7 +104,9 @@ def weights(table: pd.DataFrame, classes: list[str], target: str, folds: int) ->
     shares.set(
         xlim=(0, folds), xticks=range(0, folds + 1, -(-folds // 5)), xlabel="folds that chose it"
     )
-    figure.suptitle(f"The {len(top)} largest of {len(table):,} weights")
+    figure.suptitle(
+        f"The {len(top)} largest of {len(table):,} weights" if len(table) > 20 else "Weights"
+    )
     return figure
 
 

@@ -48,7 +48,7 @@ def test_snps_are_matched_by_id_and_counted_allele(bed):
         ("AG", "GA", Count.OTHER),
         ("AG", "0A", Count.OTHER),
         ("AG", "0G", Count.SAME),
-        ("AT", "AT", Count.SAME),
+        ("AT", "AT", Count.SAME_OR_STRAND),
         (("A", ""), ("G", ""), Count.OTHER),
         ("AG", ("0", ""), Count.UNKNOWN),
         ("AT", "TA", Count.OTHER_OR_STRAND),
