@@ -169,6 +169,9 @@ def main(words: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"dropreg: warning: {message}")
             return _COMMANDS[options.command](options)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        sys.stdout = None
+        return 141
     except (ValueError, OSError, FloatingPointError) as error:
         _say(f"dropreg: {error}")
         return 2

@@ -16,6 +16,8 @@ MISSING, NUMBER, PERCENT, LIMIT, FOREIGN, WORD = range(6)
 _MARKERS = ("", "na", "n/a", "nan", "null", "?", "-", "--", "–", "—", ".", "<na>", "nat")
 _SPREADSHEET_ERROR = r"^#(\pL[\pL\d/.]*[?!]|n/a|nv|#+)$"
 _DECORATION = re.compile(r"^[$€£¥']\s*|\s*[€£]$|(?<=^-)[$€£¥]")
+# Full-width characters and minus signs. Unicode's own folding would also make 102 of 10².
+_ASCII = {code + 0xFEE0: code for code in range(33, 127)} | {ord("−"): 45, ord("–"): 45}
 _LIMIT = re.compile(r"([<>]=?|[≤≥]) ?(.+)")
 _NUMBER = {
     decimal: re.compile(
@@ -62,15 +64,16 @@ def some(names: Iterable[object]) -> str:
 
 
 def _number(text: str, decimal: str) -> float | None:
-    text = _DECORATION.sub("", text.replace("−", "-").replace("–", "-"))
+    text = _DECORATION.sub("", text)
     if not _NUMBER[decimal].fullmatch(text):
         return None
-    return float(re.sub(rf"[^-+\deE{decimal}]", "", text).replace(",", "."))
+    value = float(re.sub(rf"[^-+\deE{decimal}]", "", text).replace(",", "."))
+    return max(min(value, 1e300), -1e300)
 
 
 def parse(text: str, dialect: Dialect) -> tuple[float, int]:
     """The value and kind of a tidy cell that is not missing."""
-    kind, sign, mark = NUMBER, 1, dialect.decimal or "."
+    kind, sign, mark, text = NUMBER, 1, dialect.decimal or ".", text.translate(_ASCII)
     if text.endswith("%"):
         kind, text = PERCENT, text[:-1].rstrip()
     divisor = 100 if kind == PERCENT and not dialect.first_format else 1
@@ -79,6 +82,8 @@ def parse(text: str, dialect: Dialect) -> tuple[float, int]:
             kind, text = LIMIT, limit[2]
         elif text.startswith("(") and text.endswith(")"):  # as accountants write it
             sign, text = -1, text[1:-1]
+        elif re.fullmatch(r"\d.*[.,]\d+-", text):  # a whole number such as 2- may be a grade
+            sign, text = -1, text[:-1]
     number = _number(text, mark)
     if number is None and (mark == "," or not dialect.first_format):
         number = _number(text, "." if mark == "," else ",")
@@ -93,7 +98,7 @@ def parse_all(texts: pa.Array, dialect: Dialect) -> tuple[np.ndarray, np.ndarray
         return matches.to_numpy(zero_copy_only=False)
 
     mark = dialect.decimal or "."
-    pattern = rf"^-?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d\d?)?$"
+    pattern = rf"^-?(\d{{1,20}}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d\d?)?$"
     plain = flags(pc.match_substring_regex(texts, pattern))
     values, kinds = np.full(len(texts), np.nan), np.full(len(texts), NUMBER, np.int8)
     numerals = texts.filter(plain)
@@ -122,7 +127,7 @@ def blank_codes(values: np.ndarray, kinds: np.ndarray, dialect: Dialect) -> None
 def decimal_mark(cells: Iterable[str], doubts_points: bool = False) -> str:
     """Refuses when only cells like 1,234 show it, or like 1.234 if those are in doubt."""
     votes, ambiguous = {".": 0, ",": 0}, None
-    for text in (tidy(cell).strip("<>=≤≥()% ") for cell in cells):
+    for text in (tidy(cell).translate(_ASCII).strip("<>=≤≥()% ") for cell in cells):
         readings = [mark for mark in votes if _number(text, mark) is not None]
         if len(readings) == 1:
             votes[readings[0]] += 1

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dropreg.data.cells import FOREIGN, LIMIT, MISSING, NUMBER, PERCENT, WORD, fold
+from dropreg.data.cells import FOREIGN, LIMIT, MISSING, NUMBER, PERCENT, WORD, fold, some
 from dropreg.data.files import check_shape
 from dropreg.data.levels import find_levels, match_levels, written_levels
 from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.table import Table
 
 MAX_CATEGORIES = 50
-_BLOCK_CELLS = 2**21
+_BLOCK_CELLS, _NARROW = 2**21, 200
 # Among numbers, these say that a value lies off the scale, which its column's mean does not.
 _OFF_SCALE = re.compile(
     r"[<>≤≥].+|[-+]?inf(inity)?|n\.?d\.?|bdl|bl[o]?q|u?l?lo[dq]|trace|neg(ative)?"
@@ -56,10 +56,22 @@ def as_number(table: Table, column: int) -> Feature | None:
         return None
     words = np.array([fold(word) for word in table.spell(np.flatnonzero(kinds == WORD), column)])
     marks = tuple(sorted(filter(_OFF_SCALE.fullmatch, set(words.tolist()))))
+    limits = set(table.spell(np.flatnonzero(kinds == LIMIT), column))
+    if any(">" + limit[1:] in limits for limit in limits if limit[0] == "<"):
+        return None  # bands, such as <50, 50 and >50
     numbers += counts[LIMIT] + np.isin(words, marks).sum()
     strays = counts[NUMBER:].sum() - numbers
-    if strays >= numbers or not (varied or strays <= max(1, (strays + numbers) / 20)):
+    few = max(1, (strays + numbers) / 20)
+    if strays >= numbers or not (varied or strays <= few):
         return None
+    # Flags, as in "7.2 H", go with extreme values, so the mean is no stand-in for many of them.
+    if len(valued := set(filter(re.compile(r"\d").search, words.tolist())) - {*marks}) > max(
+        few, 3
+    ):
+        raise ValueError(
+            f"{name!r} holds numbers, but also {some(sorted(valued))}; write those as plain "
+            "numbers, or leave the column out with --drop"
+        )
     if counts[PERCENT] and (bare := values[(kinds == NUMBER) & (np.abs(values) > 1)]).size:
         raise ValueError(f"is {bare[0]:g} in {name!r} a percentage too? Write all of them with %")
     return Feature(name, marks=marks or None)
@@ -103,19 +115,35 @@ def _identifies_rows(
     name: str, values: np.ndarray, ordered: bool, dense: bool, predicts: Callable[..., bool]
 ) -> bool:
     """Whether whole numbers are ids, by their order, their density or their name."""
-    serial = named_as_serial(name)
-    if named_as_id(name) or (ordered and (serial or np.mean(abs(np.diff(values)) == 1) >= 0.5)):
+    serial, known = named_as_serial(name), values[~np.isnan(values)]
+    if named_as_id(name) or (ordered and serial):
         return True
-    if ordered and predicts(values):
+    if not (ordered or serial or dense):
+        return False
+    steps, distinct = np.diff(known), len(np.unique(known)) / len(known)
+    counts = ordered and np.mean(abs(steps) == 1) >= 0.5
+    # What starts again for each of many subjects is a time.
+    if (
+        ordered
+        and min((steps < 0).sum(), (steps > 0).sum()) >= 5
+        and not (counts and distinct > 0.9)
+    ):
+        return False
+    if ordered and not (counts and known.min() in (0, 1)) and predicts(values):
         raise ValueError(
             f"is {name!r} a measurement that the rows are sorted by, or an id? It predicts the "
             "target, so keep it with --use or leave it out with --drop"
         )
-    needed = 0.9 if serial else 1 if dense else None
-    if ordered or needed is None:
-        return ordered
-    values = values[~np.isnan(values)]
-    return len(np.unique(values)) >= needed * len(values)
+    return ordered or distinct >= (0.9 if serial else 1)
+
+
+def _holds_codes(table: Table, column: int) -> bool:
+    """Whether a few recurring numbers are told apart by their spelling, as 1.1 and 1.10 are."""
+    values = table.numbers[:1000, column]
+    count = len(np.unique(values[~np.isnan(values)]))
+    if count > min(MAX_CATEGORIES, len(values) / 4):
+        return False
+    return len(find_levels(table.text(column)[:1000], table.dialect, False)[0]) > count
 
 
 def is_free_text(levels: int, count: int) -> bool:
@@ -150,11 +178,15 @@ def choose_features(
         elif column in categorical or column in table.nominal:
             feature = None
         elif column in wordy:
-            feature = as_number(table, column)
             reason = "ids or free text" if named_as_id(name) and not wanted else None
+            feature = None if reason else as_number(table, column)
         elif column in counters and not wanted:
             is_id = _identifies_rows(name, table.numbers[:, column], *counters[column], predicts)
             reason = "ids or row numbers" if is_id else None
+        elif not wanted and not name and column == 0:
+            reason = "ids or row numbers"
+        elif not wanted and len(table.names) <= _NARROW and _holds_codes(table, column):
+            feature = None
         if feature is None and not reason:
             feature = _as_categories(table, column, wanted)
             reason = None if feature else "ids or free text"

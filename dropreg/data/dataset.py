@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import compress, zip_longest
 
 import numpy as np
+import pandas as pd
 
 from dropreg.data import groups as grouping
 from dropreg.data.cells import LIMIT, WORD, Dialect, fold, some, tidy
@@ -170,6 +171,8 @@ def read(
     kept = np.isin(np.arange(len(table)), rows[outcome.known])
     if not kept.all():
         notes.append(f"left out {np.count_nonzero(~kept)} rows without a label")
+    if not outcome.classes:
+        notes += describe_cells(described.rows(outcome.known), {column: Feature(target)})
 
     choices = _Choices(target, groups, as_tuple(drop), as_tuple(use), as_tuple(categorical))
     ids = {*joined, *(table.find(id_column) if id_column else ())}
@@ -187,7 +190,9 @@ def read(
         features, used = list(chosen.values()), [*chosen, *table.find(target)]
         x = encode(table, features, list(chosen))
     if not features:
-        raise ValueError(f"{tidy(source)} has no usable feature ({'; '.join(notes)})")
+        raise ValueError(
+            f"{tidy(source)} has no usable feature ({'; '.join(notes)}); --use keeps one"
+        )
     if repeated := [name for name, n in Counter(each.name for each in features).items() if n > 1]:
         notes.append(f"equal names cannot be matched in a new file, so rename {some(repeated)}")
     if count := count_missing(x):
@@ -230,7 +235,7 @@ def _find_groups(
         home = next((each for each in tables if each.find(choices.groups)), table)
         texts = grouping.folded(home, home.column(choices.groups, "groups column"))
         if not all(texts):
-            raise ValueError(f"the groups column {choices.groups!r} has empty cells")
+            raise ValueError(f"the groups column {choices.groups!r} has empty cells; fill them in")
         given = grouping.Column.of(choices.groups, None, texts, True)
     settled = choices.target, choices.groups, *choices.use, *choices.categorical
     unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
@@ -291,6 +296,13 @@ def _choose(
     for column in set(table.wordy[:100]).intersection(chosen).difference(use):
         if (table.text(column) == truth).all():
             left_out.setdefault("copies of the target", []).append(chosen.pop(column).name)
+        elif 0 < len(chosen[column].categories or ()) <= len(table) / 10 and grouping.is_pure(
+            pd.factorize(table.text(column))[0], outcome.y
+        ):
+            notes.append(
+                f"{chosen[column].name!r} alone gives every row's target; if it records the "
+                "outcome, leave it out with --drop"
+            )
     notes += [f"left out as {why}: {some(names)}" for why, names in left_out.items() if names]
     if encoded := [feature.name for feature in chosen.values() if feature.categories]:
         notes.append(f"encoded as categories: {some(encoded)}")

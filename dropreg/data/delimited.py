@@ -48,6 +48,10 @@ def _quoted_rows(text: str, separator: str, first: int) -> Iterator[tuple[int, l
     line = first
     try:
         for row in reader:
+            # Two stray quotes, as for inches, would make one cell of all the rows between them.
+            spanned = first + reader.line_num - line - 1
+            if spanned and 1 < spanned * (len(row) - 1) == "".join(row).count(separator):
+                raise csv.Error
             yield line, row
             line = first + reader.line_num
     except csv.Error as error:

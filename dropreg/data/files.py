@@ -36,6 +36,8 @@ def read_text(path: Path) -> str:
     with (gzip.open if path.suffix.lower() in (".gz", ".bgz") else open)(path, "rb") as file:
         while content.write(file.read(2**22)):
             check_size(path, content.tell())
+    if content.tell() < 4:
+        raise ValueError("it is empty, so it holds no table")
     decoded = UnicodeDammit(content.getvalue(), user_encodings=["utf-8", "cp1252", "latin-1"])
     text = decoded.unicode_markup or ""
     if "\0" in text:

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dropreg.data.cells import MISSING, fold
-from dropreg.data.columns import as_number, is_free_text, whole_columns
-from dropreg.data.names import named_as_id
+from dropreg.data.cells import MISSING, WORD
+from dropreg.data.columns import is_free_text, whole_columns
+from dropreg.data.levels import loose
+from dropreg.data.names import named_as_id, named_as_person
 from dropreg.data.table import Table
 from dropreg.data.targets import Target
+from dropreg.data.turning import SAMPLE_ID
 
 _PAIRS, _FEATURES = 2000, 500
 # Of a wide table's numeric columns, only those at its edges can be ids.
@@ -24,7 +26,7 @@ _EDGE = 20
 _FEWEST, _FEWEST_IF_NAMED = 10, 5
 # Groups up to the first size are too small to be categories, and past the second may well be.
 _TINY, _LARGE = 5, 20
-_SIGNIFICANT = 3.5
+_SIGNIFICANT, _WORDS = 3.5, 8
 
 
 class Column(NamedTuple):
@@ -56,8 +58,27 @@ class Column(NamedTuple):
 
 
 def folded(table: Table, column: int) -> np.ndarray:
+    """Ids in a loose form. A column that names each subject once, over blanks, is filled down."""
     codes, texts = pd.factorize(table.text(column))
-    return np.array(list(map(fold, texts)), object)[codes]
+    ids = np.array([loose(text, table.dialect) for text in texts], object)[codes]
+    filled = np.flatnonzero(ids != "")
+    once = len(texts) - 1 == len(filled) <= 0.7 * len(ids)
+    if ids[0] and once and column not in table.annotations:
+        return ids[filled][np.cumsum(ids != "") - 1]
+    return ids
+
+
+def _parts(name: str, texts: np.ndarray) -> Iterator[Column]:
+    """A sample's name may hold its person's, as P12_before and TCGA-A1-A00K-01A do."""
+    words = [re.findall(r"[^\W\d_]*\d+|[^\W\d_]+", text)[:_WORDS] for text in texts]
+    count = max(map(len, words))
+    for span in [*((0, end) for end in range(1, count)), *((at, at + 1) for at in range(1, count))]:
+        parts = np.array([" ".join(each[slice(*span)]) for each in words], object)
+        yield Column.of(f"part of {name or SAMPLE_ID}", None, parts, False)
+
+
+def _is_text(table: Table, column: int) -> bool:
+    return 2 * np.sum(table.kinds[:, column] == WORD) >= np.count_nonzero(table.kinds[:, column])
 
 
 def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> Iterator[Column]:
@@ -69,16 +90,19 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
         is_feature = place not in unused and place not in table.annotations and not named
         if place in whole and not named and place not in table.nominal:
             yield Column.of(name, place if is_feature else None, table.numbers[:, place], False)
-        elif named or place in table.nominal or (place in wordy and not as_number(table, place)):
+        elif named or place in table.nominal or (place in wordy and _is_text(table, place)):
             if len(set(table.text(place))) < len(table):
                 column = Column.of(name, None, texts := folded(table, place), named)
                 is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
                 yield column._replace(place=place if is_feature else None)
-            elif len(table) <= 10**4:  # such as P12_before and P12_after
-                stems = [re.sub(r"[-_. ]+[^-_. ]+$", "", text) for text in table.text(place)]
-                yield Column.of(
-                    f"{name}, but for its last part", None, np.array(stems, object), False
-                )
+            elif len(table) <= 10**4 and any(map(str.isalpha, table.text(place)[0])):
+                yield from _parts(name, table.text(place))
+    # Batches of one study may call the same id by different names.
+    partial_ids = [place for place in sorted(table.annotations) if named_as_id(table.names[place])]
+    partial_ids = [place for place in partial_ids if not table.kinds[:, place].all()]
+    if len(partial_ids) > 1 and (table.kinds[:, partial_ids] != MISSING).sum(1).max() == 1:
+        texts = np.sum([folded(table, place) for place in partial_ids], 0)
+        yield Column.of(table.names[partial_ids[0]], None, texts, True)
 
 
 def relatives(table: Table) -> Iterator[Column]:
@@ -130,7 +154,8 @@ def _likeness(
         for each in (same, starts[other] + rng.integers(sizes[other]), rng.permutation(places))
     )
     counts = np.bincount(own)
-    gaps = np.bincount(own, far - near)[counts > 0] / counts[counts > 0]
+    # Each pair has a bounded say, and each code counts once.
+    gaps = np.bincount(own, (far - near) / (far + near + 1e-30))[counts > 0] / counts[counts > 0]
     if gaps.mean() * np.sqrt(len(gaps) - 1) <= _SIGNIFICANT * gaps.std():
         return 0
     return float((far - near).mean() / max(anywhere.mean(), far.mean()))
@@ -160,7 +185,7 @@ class Grouping(NamedTuple):
     ids: set[int]
 
 
-def _is_pure(codes: np.ndarray, y: np.ndarray) -> bool:
+def is_pure(codes: np.ndarray, y: np.ndarray) -> bool:
     last = np.empty(codes.max() + 1, y.dtype)
     last[codes] = y
     return bool((last[codes] == y).all())
@@ -174,9 +199,10 @@ def _judge(
 ) -> str | None:
     """From one row of each group so far: "id", "alike" for a feature that also groups, or None."""
     codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
-    count, pure = int(np.count_nonzero(sizes)), _is_pure(column.codes, target.y)
+    count, pure = int(np.count_nonzero(sizes)), is_pure(column.codes, target.y)
     if column.named:
-        return "id" if count >= _FEWEST_IF_NAMED or (pure and count > 2) else None
+        person = named_as_person(column.name) and re.search(r"\d", column.values[0])
+        return "id" if count >= _FEWEST_IF_NAMED or pure or person else None
     if count < _FEWEST or sizes.max() > len(rows) / 4:
         return None
     by_target = _likeness(codes, column.numeric, target.matrix, rows, True)
@@ -184,18 +210,23 @@ def _judge(
     by_features = _likeness(codes, column.numeric, features, rows, places != column.place)
     weak, strong = by_target > 0.5 or by_features > 0.1, by_target > 0.85 or by_features > 0.5
     size, values = len(rows) / count, column.values
+    # In a panel, each subject has the same number of rows.
+    balanced = np.bincount(sizes)[2:].max(initial=0) >= 0.8 * count
+    strong |= balanced and (weak or by_target > 0.3)
     if column.numeric:
         in_runs = np.count_nonzero(np.diff(column.codes)) == column.codes.max()
         dense = len(values) > 0.8 * (values[-1] - values[0])
-        numbered = pure and in_runs and dense and (sizes == sizes[0]).all()
-        if not (numbered or strong or (weak and (pure or in_runs))):
+        if not (strong or (weak and (pure or in_runs)) or (pure and balanced)):
             return None
-        if not (in_runs or dense or values[0] >= 1000):
+        if size < 1.5 or not (in_runs or dense or pure or balanced or values[0] >= 1000):
             return "alike" if pure or by_features > 0.7 else None
-        evident = bool(size <= _LARGE)
+        evident = size <= _LARGE
     else:
         serial = len({re.sub(r"\d+", "0", value) for value in values}) == 1
-        evident = (size <= _TINY and (weak or serial)) or (serial and (strong or (weak and pure)))
+        tagged = serial and column.place is not None and re.fullmatch(r"[a-z]+\W?\d+", values[0])
+        evident = (size <= _TINY and (weak or bool(tagged))) or (
+            serial and (strong or (weak and pure))
+        )
     if column.place is None:
         return "id" if evident or by_features > 0.1 or (weak and size <= _LARGE) else None
     if strong and not evident:
@@ -219,12 +250,12 @@ def find_groups(
     names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups))
     for column in sorted(columns, key=lambda c: (not c.named, c.numeric, -len(c.values))):
         count = column.codes.max() + 1
-        if count == len(groups) or count < 3:
+        if count == len(groups) or count < 3 or not len(column.values):
             continue
         # What sorts the rows as the target does is the target under another name.
-        if target.classes and count < 2 * len(target.classes) and _is_pure(column.codes, target.y):
+        if target.classes and count < 2 * len(target.classes) and is_pure(column.codes, target.y):
             continue
-        if names and _is_pure(column.codes, groups) and count == groups.max() + 1:
+        if names and is_pure(column.codes, groups) and count == groups.max() + 1:
             counted = not column.numeric or (np.diff(column.values) == 1).all()
             ids |= {column.place} if counted and column.place is not None else set()
             continue
@@ -242,4 +273,4 @@ def find_groups(
             elif merged.max() < groups.max():
                 groups, names = merged, [*names, column.name]
                 rows = np.unique(groups, return_index=True)[1]
-    return Grouping(groups if names else None, names, ids)
+    return Grouping(groups if names else None, [*dict.fromkeys(names)], ids)

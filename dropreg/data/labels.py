@@ -19,6 +19,8 @@ from dropreg.data.table import Table
 
 _POSITIONS = ("", "index", "idx", "row", "#", "unnamed:0")
 _RELATIVES = ("fid", "#fid", "pat", "mat")
+# Tools that count reads name each sample by its file.
+_ALIGNMENT = re.compile(r"^(?:.*/)?([^/.]+?)[._]?(?:Aligned)?(?:\.[^/]*)?\.[bs]am$")
 
 
 class NoCommonIdError(ValueError):
@@ -38,20 +40,22 @@ def _plink_column(table: Table, name: str) -> int | None:
 
 def _without_header(path: Path, people: Table, target: str) -> Table | None:
     """A PLINK phenotype file may have no header. Its columns are FID, IID, PHENO1, PHENO2, ..."""
-    text = "" if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".npz", ".parquet") else None
-    text = read_text(path) if text is None and path.is_file() else ""
+    binary = path.suffix.lower() in (".xlsx", ".xls", ".ods", ".npz", ".parquet")
+    text = read_text(path) if path.is_file() and not binary else ""
     first = re.match(r"\s*(.*)", text)[1].split()  # type: ignore[index]
-    if len(first) < 3 or first[1] not in people.spelled(people.column("IID", "id")):
+    if len(first) < 3 or first[1] not in people.spelled(1):
         return None
     names = ["PHENO1"] if len(first) == 3 else [f"PHENO{i}" for i in range(1, len(first) - 1)]
-    table = read_delimited(text, people.dialect, " ".join(["FID", "IID", *names]))
+    table = read_delimited(
+        text, people.dialect._replace(decimal="."), " ".join(["FID", "IID", *names])
+    )
     return table.replace(names=["FID", "IID", target]) if len(first) == 3 else table
 
 
 def open_labels(path: PathLike, target: str, table: Table, dialect: Dialect) -> tuple[Table, int]:
     """The labels of the samples in `table`, and their target's column."""
     labels = None
-    if table.names[:2] == ["FID", "IID"] and not os.fspath(path).endswith(".fam"):
+    if _plink_column(table, "IID") == 1 and not os.fspath(path).endswith(".fam"):
         labels = _without_header(Path(path), table, target)
     if labels is None:
         labels = open_source(path, dialect, None, target).table
@@ -111,7 +115,10 @@ def _matches(table: Table, ours: int, labels: Table, theirs: int) -> list[list[i
     """For each of the table's rows, the labels' rows with its id."""
     sides = [table.text(ours), labels.text(theirs)]
     # Spreadsheets drop leading zeros, but that must not make two ids of one file the same.
-    forms = [{text: loose(text, table.dialect) for text in set(side)} for side in sides]
+    forms = [
+        {text: loose(_ALIGNMENT.sub(r"\1", text), table.dialect) for text in set(side)}
+        for side in sides
+    ]
     if all(len(set(form.values())) == len(form) for form in forms):
         sides = [
             np.array([*map(f.get, side)], object) for f, side in zip(forms, sides, strict=True)

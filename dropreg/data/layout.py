@@ -18,7 +18,10 @@ from dropreg.data.table import Block, Table, from_blocks, in_parallel
 SAMPLE_ROWS = 40
 _BLOCK_CELLS = 2**18
 _GEO_LINE = "^!(Series|Sample|series_matrix)_"
-_SUMMARY = re.compile(r"((grand )?totals?|sum|mean|average|median|sd):?", re.IGNORECASE)
+_SUMMARY = re.compile(
+    r"((grand )?totals?|sum|mean|average|median|sd|std?\.? ?dev\.?|min|max|count|n):?",
+    re.IGNORECASE,
+)
 
 
 class Rows(NamedTuple):

@@ -12,7 +12,7 @@ from dropreg.data.table import Table
 _GENOTYPE = re.compile(r"(?!ii$)(([a-z])[/|]?\2)+")
 _SIGNS = re.compile(r"[-+/]*\+[-+/]*")
 _CODE = {
-    "NA": re.compile("(?!(NO|YES|TRUE|POS|NEG)$)[A-Z]{2,4}"),
+    "NA": re.compile("(?!(NO|YES|POS|NEG)$)[A-Z]{2,4}"),
     "Na": re.compile("[A-MO-Z][a-z]"),
 }
 
@@ -25,7 +25,7 @@ def loose(text: str, dialect: Dialect) -> str:
         value, kind = parse(text, dialect)
         if kind in (NUMBER, PERCENT):
             return f"{value:.15g}"
-    return fold(text)
+    return re.sub(r"(?<=[^\W\d])\.$", "", fold(text))
 
 
 def _is_number(key: str) -> bool:
@@ -38,7 +38,7 @@ def _differ(key: str, spellings: list[str], keys: int) -> bool:
         # 1 is written 1.0 in a column that has blanks, but 1.1 and 1.10, or 01 and 1, are codes.
         plain = [each for each in spellings if not re.search(r"[.,]0+$", each)]
         return len(plain) > 1 or len(spellings) - len(plain) > 1
-    squeezed = {each.replace(" ", "") for each in spellings}
+    squeezed = {each.replace(" ", "").removesuffix(".") for each in spellings}
     if len(squeezed) == 1:
         return len({tuple(re.findall(r"\d+", each)) for each in spellings}) > 1
     letters = len(key) == 1 and keys != 2
@@ -57,7 +57,9 @@ def written_levels(table: Table, column: int) -> np.ndarray:
     for marker in set(spelled[missing]) - {*dialect.missing, *levels}:
         if marker in ("-", "--") and any(map(_SIGNS.fullmatch, others)):
             levels.add(marker)
-        elif like := marker in _CODE and sorted(filter(_CODE[marker].fullmatch, others)):
+            continue
+        like = sorted(filter(_CODE[marker].fullmatch, others)) if marker in _CODE else []
+        if 2 * len(like) > len(others):
             raise ValueError(
                 f"is {marker!r} in {table.names[column]!r} a value, like {like[0]!r}? Say so with "
                 f"--not-missing {marker}, or else give --missing {marker}"

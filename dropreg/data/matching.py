@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from dropreg.data.alleles import Count, compare_alleles, in_doubt
-from dropreg.data.cells import Dialect, fold, some, tidy
+from dropreg.data.cells import MISSING, WORD, Dialect, fold, some, tidy
 from dropreg.data.columns import Feature, encode
 from dropreg.data.dataset import (
     count_missing,
@@ -158,6 +159,23 @@ def _from_table(
     return encode(table, features, columns, exact)
 
 
+def _check_filled(table: Table, features: list[Feature], columns: list[int | None]) -> None:
+    """A column without a value that the model can use is as good as absent."""
+    worded, empty = (2 * (table.kinds == WORD).sum(0) > len(table)), table.kinds.max(0) == MISSING
+    for feature, column in zip(features, columns, strict=True):
+        if column is None or feature.categories or not (worded[column] or empty[column]):
+            continue
+        words = {
+            word for word in table.text(column) if fold(word) not in ("", *(feature.marks or ()))
+        }
+        digits = [word for word in sorted(words) if re.search(r"\d", word)]
+        if digits or (len(table) >= 10 and (words or empty[column])):
+            raise ValueError(
+                f"{feature.name!r} holds {some(digits or sorted(words)) or 'nothing'} where the "
+                "model needs numbers; --allow-missing imputes them"
+            )
+
+
 def read_matching(
     source: PathLike,
     features: list[Feature],
@@ -214,6 +232,8 @@ def read_matching(
         )
     else:
         x, used = _from_table(table, features, columns, notes, exact), set(columns)
+        if not (allow_missing or dialect.first_format):
+            _check_filled(table, features, columns)
     if missing := count_missing(x):
         notes.append(f"{missing} missing, stray or unknown values got their training mean")
     ids = [column for column in id_columns(table, id_column) if column not in used]

@@ -4,7 +4,7 @@ import re
 
 _ID = re.compile(
     r"(?i:(?<![a-z0-9])([ife]?id|ids|identifier|uuid|mrn)(?![a-z0-9]))|[a-z](ID|Id)$"
-    r"|(?i:^(patient|subject|participant|sample|person|individual|donor|animal)"
+    r"|(?i:^(patient|subject|subj|participant|sample|person|individual|donor|animal)"
     r"[ _.]*(id|no\.?|nr|num|number|code|name|#)?$)"
 )
 _SERIAL = re.compile(
@@ -21,3 +21,9 @@ def named_as_id(name: str) -> bool:
 def named_as_serial(name: str) -> bool:
     """These words also name counts and measures, so the values must bear them out."""
     return bool(_SERIAL.search(name))
+
+
+def named_as_person(name: str) -> bool:
+    return named_as_id(name) and bool(
+        re.search("patient|subj|particip|person|individ|donor", name, re.I)
+    )

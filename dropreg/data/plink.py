@@ -35,7 +35,7 @@ def without_codes(table: Table, column: int) -> Table:
     values = table.numbers[:, column]
     status = np.isin(values[~np.isnan(values)], [-9, 0, 1, 2]).all() and 2 in values
     codes = [code for code in (-9, 0)[: 1 + status] if str(code) not in table.dialect.not_missing]
-    return _blank(table, column, np.isin(values, codes))
+    return _blank(table, column, np.isin(values, codes) | (table.spelled(column) == "NONE"))
 
 
 def _blank(table: Table, column: int, rows: np.ndarray) -> Table:
@@ -95,10 +95,10 @@ def _counts(text: str) -> np.ndarray:
         digits = codes[::2].view(np.int8) - 48
         if digits.min() >= 0 and digits.max() <= 3:
             return np.where(digits == 3, np.int8(MISSING_GENOTYPE), digits)
-    dosages = np.array(text.replace("NA", "nan").split(), np.float32)
+    dosages = np.array(text.replace("NA", "nan").split(), float)
     if (dosages < 0).any() or (dosages > 2).any():
         raise ValueError("not a count")
-    return dosages
+    return dosages.astype(np.float32)
 
 
 def read_raw(text: str, dialect: Dialect) -> tuple[Table, Matrix]:

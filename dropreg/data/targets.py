@@ -45,7 +45,7 @@ def _is_measured(name: str, values: np.ndarray) -> bool:
     levels, counts = np.unique(values, return_counts=True)
     whole, balanced = (levels % 1 == 0).all(), 1 < counts.min() >= counts.max() / 3
     if len(levels) <= _FEW:
-        return not whole and len(levels) > 2 and counts.min() == 1
+        return len(levels) > (4 if whole else 2) and np.sum(counts == 1) > whole
     if not whole or not (balanced or counts.min() >= _COMMON):
         return True
     if len(levels) > _MANY and not balanced:

@@ -11,6 +11,7 @@ from dropreg.data.table import Table, from_text
 SAMPLE_ID = "sample id"
 # HTSeq and STAR add rows of reads that belong to no gene.
 _NOT_A_GENE = re.compile(r"__[a-z_]+|N_(unmapped|multimapping|noFeature|ambiguous)", re.IGNORECASE)
+_OF_A_GENE = re.compile(r"chr(om)?|start|end|(\w+[_ ])?length|entrez\w*", re.IGNORECASE)
 # Beside so many rows of measurements, a row of words describes the samples.
 _MEASUREMENTS = 20
 
@@ -23,7 +24,7 @@ def _mostly_numbers(table: Table, axis: int, where: slice) -> np.ndarray:
 def turned(table: Table) -> Table:
     """The first column names the features. Other columns of words are left out."""
     check_shape(*table.numbers.shape[::-1])
-    named = np.array(list(map(bool, table.names)))
+    named = np.array([bool(name) and not _OF_A_GENE.fullmatch(name) for name in table.names])
     samples = 1 + np.flatnonzero(named[1:] & _mostly_numbers(table, 0, slice(1, None)))
     if not len(samples):
         raise ValueError("with features in rows, no column holds a sample's numbers")
@@ -43,6 +44,11 @@ def turned(table: Table) -> Table:
     annotations = {column for column, name in enumerate(names) if _NOT_A_GENE.fullmatch(name)}
     if measured.sum() >= _MEASUREMENTS:
         annotations.update(np.flatnonzero(~measured).tolist())
+        # So do the rows above such a row, and whole numbers, as for a batch, above fractions.
+        top = found.numbers[:, 1 : 1 + _MEASUREMENTS]
+        odd = ~(top % 1 > 0).any(0) & ((found.numbers[:8] % 1 > 0).any(0).mean() > 0.8)
+        above = np.flatnonzero(~measured[1 : 1 + len(odd) // 2]).max(initial=-1) + 1
+        annotations.update(range(1 + above + np.argmin(odd[above:])))
     return found.replace(annotations=frozenset({0, *annotations}))
 
 

@@ -1,5 +1,6 @@
 """Formats that declare their columns' types: ARFF, Parquet, and scikit-learn's data sets."""
 
+import csv
 import re
 from itertools import islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from dropreg.data.table import Table, from_frame
 
 EMBEDDED = ("breast_cancer", "digits", "iris", "wine")
 _DECLARATION = re.compile(r"""\s*(@\w+)\s*('(?:[^'\\]|\\.)*'|"[^"]*"|[^\s{]*)\s*(.*)""")
+_UNCOMMENTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"[^"]*+"|[^%])*+""")
 
 
 def _declaration(line: str) -> str:
@@ -29,11 +31,22 @@ def _declaration(line: str) -> str:
     return f"{keyword} {name} {kind or parts[3][: parts[3].rfind('}') + 1]}"
 
 
+def _instance(line: str) -> str:
+    """Without a comment after it."""
+    line = _UNCOMMENTED.match(line)[0] if "%" in line else line  # type: ignore[index]
+    if "{" in line and re.search(r",\s*\{[\d.]+\}\s*$", line):
+        raise ValueError("its rows have weights, such as {2}, which training cannot use")
+    return line
+
+
 def read_arff(text: str, dialect: Dialect) -> Table:
     # LIAC-ARFF as scikit-learn maintains it. Its own last release can hang on a list of levels.
     from sklearn.externals import _arff
 
-    lines = (_declaration(line) if "@" in line[:9] else line for line in lines_of(text))
+    lines = (
+        _declaration(line) if line.lstrip()[:1] == "@" else _instance(line)
+        for line in lines_of(text)
+    )
     try:
         content = _arff.load(lines, return_type=_arff.DENSE_GEN)
         names, types = zip(*content["attributes"], strict=True)
@@ -45,7 +58,7 @@ def read_arff(text: str, dialect: Dialect) -> Table:
             block = np.array(rows, object)
             numbers.append(block[:, numeric].astype(float))
             words.append(block[:, others])
-    except _arff.ArffException as error:
+    except (_arff.ArffException, csv.Error, IndexError) as error:
         cause = re.sub("(?<=.)(?=[A-Z])", " ", type(error).__name__).lower()
         line = len(text[: len(text) - sum(map(len, lines))].splitlines())
         raise ValueError(f"it is not valid ARFF: {cause} near line {line}") from error
@@ -72,6 +85,8 @@ def read_parquet(path: Path, dialect: Dialect) -> Table:
         if nested := set(file.schema_arrow.names) - set(flat):
             raise ValueError(f"its column {min(nested)!r} holds lists; give each entry a column")
         frame = file.read().to_pandas(ignore_metadata=True)
+    for name in frame.select_dtypes("timedelta"):
+        frame[name] = frame[name].dt.total_seconds()
     unnamed = {name: "" for name in frame.columns if name.startswith("__index_level_")}
     return from_frame(frame.rename(columns=unnamed), dialect)
 

@@ -43,15 +43,15 @@ def check_scale(model: Predictor, x: np.ndarray) -> None:
     """Refuses columns in another unit, or logged where the model's were not, or the reverse."""
     if (usual := _usual(model)) is None:
         return
-    counts, middle, span, distinct = np.empty((4, x.shape[1]))
+    counts, middle, highest, distinct = np.empty((4, x.shape[1]))
     for columns in slices(*x.shape[::-1]):
         ordered = np.sort(x[:, columns].T)
         counts[columns] = known = (~np.isnan(ordered)).sum(1)
-        low, below, above, high = (
+        below, above, highest[columns] = (
             ordered[np.arange(len(ordered)), np.maximum(at, 0)]
-            for at in (0 * known, (known - 1) // 2, known // 2 - (known == 0), known - 1)
+            for at in ((known - 1) // 2, known // 2, known - 1)
         )
-        middle[columns], span[columns] = (below + above) / 2, high - low
+        middle[columns] = (below + above) / 2
         distinct[columns] = 1 + (np.diff(ordered) > 0).sum(1)
     judged = np.flatnonzero(np.isfinite(usual[0]) & (counts > 0))
     (low, high), middle = usual[:, judged], middle[judged]
@@ -61,9 +61,11 @@ def check_scale(model: Predictor, x: np.ndarray) -> None:
         outside = (middle < low - widths * width) | (middle > high + widths * width)
         return outside | ((low > 0) & (middle < low / factor))
 
-    squeezed = (distinct[judged] >= 10) & (span[judged] < width / 30)
-    shifted = beyond(0.5, 2) | squeezed
-    far = (beyond(3, 5) & (counts[judged] >= _SOME_ROWS)) | squeezed
+    # A skewed column, such as a town's size, has most of its values at the bottom anyway.
+    squeezed = (distinct[judged] >= 10) & (abs(highest[judged]) < high / 30) & (low <= high / 30)
+    even = np.asarray(model.fitted.scaling.offset)[judged] > low + width / 5  # type: ignore[union-attr]
+    shifted = beyond(0.5, 2) | (squeezed & (squeezed.sum() > 0.8 * len(judged)))
+    far = (beyond(1, 5) & (counts[judged] >= _SOME_ROWS)) | (squeezed & even)
     if shifted.sum() >= max(len(judged) / 2, _SOME_COLUMNS):
         far = shifted
     # Among thousands of probes, a few always differ between batches.

@@ -60,7 +60,13 @@ class _Plan:
         data = self.data
         check_count("folds", folds, minimum=3 if nested else 2)
         names = np.array(data.classes)[data.y] if data.classes else None
-        fold = assign_folds(self.seed, len(data.y), folds, names, data.groups)
+        try:
+            fold = assign_folds(self.seed, len(data.y), folds, names, data.groups)
+        except ValueError as error:
+            advice = "--use COL if the groups' column is no id" if "groups" in str(error) else ""
+            if not advice and all(name.lstrip("-")[:1].isdigit() for name in data.classes or "-"):
+                advice = "--task regression if the target is a measurement"
+            raise ValueError(f"{error}; give fewer --folds{advice and ', or '}{advice}") from None
         runs = make_runs([jax.random.key(self.seed)], [each.setting for each in candidates])
         x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
         trials = []

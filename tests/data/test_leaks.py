@@ -33,6 +33,7 @@ IDS = {
     "text": lambda person: [f"D{each}" for each in person],
     "counted": lambda person: person + 1,
     "record numbers": lambda person: 10_000 + person * 7919 % 90_000,
+    "spaced": lambda person: 3 + 7 * person,
     "initials": lambda person: [
         chr(65 + p % 26) + chr(75 + p // 26) + "x" * (p % 3) for p in person
     ],
@@ -55,7 +56,7 @@ def test_recurring_ids_are_found_whatever_their_name(kind, shuffled, in_labels, 
         assert_grouped(dropreg.read(tmp_path / "data.csv", "dx", labels=labels), person[order])
 
 
-@pytest.mark.parametrize("kind", ["text", "counted"])
+@pytest.mark.parametrize("kind", ["text", "counted", "spaced"])
 @pytest.mark.parametrize("by_class", [False, True])
 def test_an_id_is_no_feature_even_if_nothing_else_tells_people_apart(kind, by_class, tmp_path):
     frame, person = visits(0, signature=0, by_class=by_class)
@@ -77,10 +78,54 @@ def test_people_join_their_families_and_pairs_are_found_in_sample_names(tmp_path
         path := tmp_path / "data.csv", index=False
     )
     assert_grouped(dropreg.read(path, "dx"), family)
-    frame, person = visits(3, each=2)
-    names = [f"P{each}_{when}" for each in range(30) for when in ("before", "after")]
-    frame.assign(sample=names, dx=[0, 1] * 30).to_csv(path, index=False)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["P{}_T{}", "T{1}_P{0}", "S{:03}V{}", "TCGA-A1-{:04}-0{}A-11R", "Blood donor{} day {} rep1"],
+)
+def test_a_person_is_found_inside_the_samples_names(pattern, tmp_path):
+    frame, person = visits(3)
+    names = [pattern.format(each, row % 3) for row, each in enumerate(person)]
+    frame.assign(sample=names).to_csv(tmp_path / "data.csv", index=False)
+    assert_grouped(dropreg.read(tmp_path / "data.csv", "dx"), person)
+
+
+def test_ids_in_merged_cells_with_padding_or_of_only_four_patients(tmp_path):
+    frame, person = visits(3)
+    frame.set_index([person + 1, np.arange(90) % 3]).rename_axis(["patient", "m0"]).iloc[
+        :, 1:
+    ].to_excel(tmp_path / "data.xlsx")
+    assert_grouped(dropreg.read(tmp_path / "data.xlsx", "dx"), person)
+    padded = [f"{each:0{1 + row % 3}}" for row, each in enumerate(person)]
+    frame.assign(patient=padded).to_csv(path := tmp_path / "data.csv", index=False)
     assert_grouped(dropreg.read(path, "dx"), person)
+    frame.assign(patient=person % 4).to_csv(path, index=False)
+    assert_grouped(data := dropreg.read(path, "dx"), person % 4)
+    with pytest.raises(ValueError, match=r"at least 5 groups.*fewer --folds"):
+        dropreg.train(data)
+
+
+def test_a_panel_keeps_its_time_and_groups_its_subjects(tmp_path):
+    rng, subject, day = np.random.default_rng(0), np.repeat(np.arange(18), 10), np.arange(180) % 10
+    reaction = 30 * rng.normal(size=18)[subject] + 5 * day + 5 * rng.normal(size=180)
+    frame = pd.DataFrame({"day": day, "driver": 308 + 3 * subject, "reaction": reaction})
+    frame.to_csv(tmp_path / "data.csv")
+    data = dropreg.read(tmp_path / "data.csv", "reaction")
+    assert (data.x[:, 0].tolist(), data.x.shape[1]) == (day.tolist(), 1)
+    np.testing.assert_array_equal(data.groups, subject)
+
+
+def test_rows_and_columns_that_describe_a_matrix_of_counts(tmp_path):
+    frame, _ = visits(7, people=90, each=1)
+    genes = frame.drop(columns="dx").set_axis([f"bam/S{i}.sorted.bam" for i in range(90)]).T
+    above = pd.DataFrame({"age": frame["dx"] * 1.5, "stage": "III", "batch": frame["dx"] * 1}).T
+    table = pd.concat([above.set_axis(genes.columns, axis=1), genes])
+    table.insert(0, "Length", 1500)
+    table.to_csv(tmp_path / "counts.tsv", sep="\t")
+    frame[["dx"]].rename("S{}".format).to_csv(labels := tmp_path / "l.csv", index_label="sample")
+    data = dropreg.read(tmp_path / "counts.tsv", "dx", labels=labels)
+    np.testing.assert_array_equal(data.x, genes.T.to_numpy("f"))
 
 
 def test_large_groups_under_an_unknown_name_are_a_question(tmp_path):

@@ -201,6 +201,7 @@ def test_labels_join_on_ids_and_never_on_position(in_rows, tmp_path):
         (CLEAN.replace("ill\n", "ill,checked\n", 1), {}, "line 2 has 6 cells"),
         (CLEAN.replace(",ill\n", "\n", 1), {}, "line 2 has 4 cells"),
         (CLEAN.replace("ill", '"ill', 1), {}, "quote in line 2"),
+        ('a,b,Class\n1,"5 ft,x\n2,6,y\n3,6",x\n4,7,y\n', {}, "quote in line 2"),
         (CLEAN.partition("\n")[2], {"target": "ill"}, "no header"),
         (CLEAN.partition("\n")[2], {}, "no header"),
         ("no,no,well\nno,yes,ill\nyes,no,well\nno,no,well\n", {"target": "well"}, "no header"),

@@ -32,7 +32,7 @@ def read(tmp_path):
         (["AaBb", "AABB", "aabb"], 3),
         (["AB", "aB", "Ab", "ab"], 4),
         (["A", "a"], 2),
-        (["Yes", "yes", "NO", "No", " no "], 2),
+        (["Yes", "yes.", "NO", "No", " no "], 2),
         (["M", "m", "F", "f"], 2),
         (["I", "II", "ii", "III"], 3),
         (["Type 1", "type1", "Type 2"], 2),
@@ -72,6 +72,7 @@ def test_na_among_codes_is_a_question(role, read):
         (["<0.5", "<0.5", "<0.5", "2.5", "> 100", "≤1"], [0.5, 0.5, 0.5, 2.5, 100, 1]),
         (["25%", "7.5 %", "0"], [0.25, 0.075, 0]),
         (["−1.5", "–2", "+3", "($1,200.50)"], [-1.5, -2, 3, -1200.5]),
+        (["１２．５", "3.25-"], [12.5, -3.25]),
         (["1e-30", "3E+30", ".5", "5."], [1e-30, 3e30, 0.5, 5]),
         ([*(f"{i}.25" for i in range(11)), "1,5"], [*np.arange(11) + 0.25, 1.5]),
     ],
@@ -86,6 +87,16 @@ def test_a_value_off_the_scale_is_not_mistaken_for_the_mean(word, read):
     np.testing.assert_array_equal(
         data.x[:5].T, [[np.nan, np.nan, 1.5, 2.5, np.nan], [1, 1, 0, 0, np.nan]]
     )
+
+
+@pytest.mark.parametrize("codes", [["<50", "50", ">50"], ["250.0", "250.00", "38.9"]])
+def test_bands_and_codes_that_look_like_numbers_are_categories(codes, read):
+    assert set(read(codes).features[0].categories) == set(codes)
+
+
+def test_many_flagged_numbers_are_not_imputed(read):
+    with pytest.raises(ValueError, match=r"'x' holds numbers, but also .*--drop"):
+        read([f"{value} H" if value > 0.5 else value for value in NOISE])
 
 
 def test_a_code_for_missing_numbers(read):
@@ -139,7 +150,7 @@ def test_arff_by_its_specification(tmp_path):
         "% a remark\n@RELATION a name\n@ATTRIBUTE\t'a b'\tINTEGER\n"
         "@attribute seen date 'yyyy-MM-dd'\n@attribute note string\n"
         "@attribute level {'lo w', größer, NA}\n@attribute class{1.1,1.10}\n@data\n"
-        "1.5, 2020-01-01, 'a, b', 'lo w', 1.1\n?, 2020-01-02, c, größer, 1.10\n"
+        "1.5, 2020-01-01, 'a, b', 'lo w', 1.1\n?, 2020-01-02, '5%', größer, 1.10 % a remark\n"
         "{1 2020-01-03, 2 d, 3 NA}\n{0 4, 1 2020-01-04, 2 e, 4 1.10}\n",
         "utf-8",
     )

@@ -116,7 +116,7 @@ def test_logged_and_unlogged_columns_are_told_apart(rows, study, saved):
     assert len(dropreg.predict(unlogged, saved(FRAME[:rows]), any_scale=True).ids) == rows
 
 
-@pytest.mark.parametrize("factor", [1000, 0.01])
+@pytest.mark.parametrize("factor", [1000, 2.2, 0.01])
 def test_one_column_in_another_unit(factor, study, saved):
     with pytest.raises(ValueError, match=r"1 columns .*\('g3'\)"):
         dropreg.gap(study.model, saved(FRAME.assign(g3=factor * FRAME["g3"])[:5]))
@@ -127,6 +127,21 @@ def test_new_rows_from_the_same_source_are_never_refused(study, saved):
     for rows in [1, 1, 1, 2, 3, 3, 10, 10] * 4:
         frame = pd.DataFrame(8 + rng.normal(size=(rows, 8))).add_prefix("g")
         assert dropreg.predict(study.model, saved(frame)).notes == []
+
+
+def test_a_few_rows_of_a_skewed_column_are_not_another_scale(saved):
+    frame = FRAME.assign(g7=np.exp(3 * X[:, 7]))
+    model = dropreg.train(dropreg.read(saved(frame), "dx")).model
+    for start in range(0, 200, 10):
+        assert dropreg.predict(model, saved(frame[start : start + 10])).scored == 10
+
+
+@pytest.mark.parametrize(("cells", "rows"), [("", 10), ("8.1 mg/dL", 1)])
+def test_a_column_without_numbers_is_as_good_as_absent(cells, rows, study, saved):
+    path = saved(FRAME.assign(g0=cells)[:rows])
+    with pytest.raises(ValueError, match=r"'g0' holds .* --allow-missing"):
+        dropreg.predict(study.model, path)
+    assert dropreg.predict(study.model, path, allow_missing=True).scored == rows
 
 
 def test_wild_cells_are_named_and_do_not_ruin_a_model(study, saved):
