@@ -28,7 +28,7 @@ def _declaration(line: str) -> str:
         return f"{keyword} _"
     word = re.split(r"\W", kind.lower())[0]
     kind = {"integer": "real", "numeric": "real", "date": "string"}.get(word, word)
-    return f"{keyword} {name} {kind or parts[3][: parts[3].rfind('}') + 1]}"
+    return f"{keyword} {name} {kind or parts[3][: parts[3].rfind('}') + 1] or '?'}"
 
 
 def _instance(line: str) -> str:

@@ -28,6 +28,11 @@ def write_files(folder: Path) -> list[tuple]:
         folder / "wide.csv.gz", index=False, compression={"method": "gzip", "compresslevel": 1}
     )
     tall.to_csv(folder / "tall.tsv", index=False, sep="\t")
+    tall.to_parquet(folder / "tall.parquet")
+    samples = [f"GSM{index}" for index in range(len(wide))]
+    classes = "\t".join(["!Sample_characteristics_ch1", *('"class: ' + wide["class"] + '"')])
+    probes = wide.iloc[:, :-1].set_axis(samples).T.to_csv(sep="\t", quoting=2, index_label="ID_REF")
+    (folder / "series.txt").write_text(f"{classes}\n{probes}")
     table(100, 2000).to_excel(folder / "wide.xlsx", index=False)
     attributes = "".join(f"@attribute {name} numeric\n" for name in wide.columns[:-1])
     rows = wide.to_csv(index=False, header=False)
@@ -54,6 +59,8 @@ def write_files(folder: Path) -> list[tuple]:
         ("wide.csv", "class", pd.read_csv),
         ("wide.csv.gz", "class", pd.read_csv),
         ("tall.tsv", "class", partial(pd.read_csv, sep="\t")),
+        ("tall.parquet", "class", pd.read_parquet),
+        ("series.txt", "class", partial(pd.read_csv, sep="\t", comment="!")),
         ("wide.xlsx", "class", partial(pd.read_excel, engine="calamine")),
         ("wide.arff", "class", arff.loadarff),
         ("wide.npz", "y", lambda path: dict(np.load(path))),
