@@ -10,9 +10,9 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +30,19 @@ ROWS = [
 ]
 
 
-def portable(model: Any, path: Path) -> tuple[str, tuple[Any, ...]]:
+def portable(model: Any) -> tuple[str, tuple[Any, ...]]:
     """The name and arguments of a function that every release has, and that gives the model."""
     if isinstance(model, dropreg.Head):
         return "Head", (model.kernel, model.bias, model.activation, model.loss)
     if isinstance(model, dropreg.Fitted):
-        model.save(path)
-        return "load", (path,)
+        header, arrays = model.pack()
+        return "Fitted.unpack", (header | {"columns": ()}, jax.device_get(arrays))
     return "from_flax", (model.forward.model, jax.device_get(model.variables))
 
 
 def costs(name: str, arguments: Any, x: Any, y: Any, truths: list[float]) -> list[float]:
     options = {"loss": "cross_entropy"} if name == "from_flax" else {}
-    model, found = getattr(dropreg, name)(*arguments, **options), []
+    model, found = attrgetter(name)(dropreg)(*arguments, **options), []
     for (keep, row), truth in zip(ROWS, truths, strict=True):
         errors, times = [], []
         for key in KEYS:
@@ -65,13 +65,13 @@ def in_checkout(checkout: Path, job: Any) -> np.ndarray:
     return np.array(pickle.loads(done.stdout))
 
 
-def compare(release: Path, folder: Path) -> None:
+def compare(release: Path) -> None:
     print(describe_machine())
     print_header("model", *(f"median gain, keep {keep}" for keep in KEEPS))
     gains = []
     for case in confident_models(1):
         truths = [true_penalty(case, case.x[row], case.y[row], keep)[0] for keep, row in ROWS]
-        job = *portable(case.model, folder / "model.npz"), case.x, case.y, truths
+        job = *portable(case.model), case.x, case.y, truths
         gains.append((in_checkout(release, job) / costs(*job)).reshape(len(KEEPS), -1))
         print_row(case.name, *(f"{gain:,.1f}×" for gain in np.median(gains[-1], 1)))
     print_row("all", *(f"{gain:,.1f}×" for gain in np.median(gains, (0, 2))))
@@ -81,7 +81,6 @@ def compare(release: Path, folder: Path) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", RuntimeWarning)
     if sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as name:
-            compare(Path(sys.argv[1]).absolute(), Path(name))
+        compare(Path(sys.argv[1]).absolute())
     else:
         pickle.dump(costs(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
