@@ -4,6 +4,9 @@ from .claims.catalogue import verify as verify
 from .core.estimate import Estimate as Estimate
 from .data.dataset import Dataset as Dataset
 from .data.dataset import read as read
+from .models.frameworks import from_equinox as from_equinox
+from .models.frameworks import from_keras as from_keras
+from .models.frameworks import from_torch as from_torch
 from .models.head import Head as Head
 from .models.net import DropoutNet as DropoutNet
 from .models.net import from_flax as from_flax

@@ -3,6 +3,7 @@ import os
 import jax
 import pytest
 
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 3)
 

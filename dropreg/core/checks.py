@@ -47,6 +47,8 @@ def as_array(argument: str, value: Any) -> Any:
     """A NumPy or JAX array of real numbers, which stays on the device where it is."""
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
+    if hasattr(value, "requires_grad"):  # a PyTorch tensor
+        value = value.detach().cpu()
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{argument} must hold real numbers, got dtype {array.dtype}")

@@ -7,36 +7,30 @@ import dataclasses
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import flax
 import flax.linen as nn
 import jax
 from jax import Array
 
+from dropreg.models.flatten import site_scope
+from dropreg.models.foreign import Adapter, Mode, check_way_in
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
 _LAYERS = Layers(nn.Dropout, nn.MultiHeadDotProductAttention, (nn.BatchNorm, nn.SpectralNorm))
 
-
-class Mode(NamedTuple):
-    """How to call a model.
-
-    Attributes:
-        forced: Put every submodule in training mode, and not only the model itself.
-        streams: The names of the random streams to give a Linen model.
-    """
-
-    forced: bool
-    streams: tuple[str, ...]
+# A jitted block is traced once and remembered, with whatever an interceptor did to it then.
+_TRACING_MODE = jax.make_user_context()
 
 
 def _intercept(forced: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     module = context.module
-    if context.method_name != "__call__":
+    name = "/".join(module.path) if module.scope else ""
+    if context.method_name == "__call__":
+        return call_layer(_LAYERS, forced, module, name, call, args, kwargs)
+    with site_scope(name):
         return call(*args, **kwargs)
-    return call_layer(
-        _LAYERS, forced, module, "/".join(module.path) if module.scope else "", call, args, kwargs
-    )
 
 
 def _apply_linen(
@@ -53,7 +47,9 @@ def _apply_linen(
         name: on for name, on in TRAINING.items() if isinstance(vars(model).get(name), bool)
     }
     rngs = {name: jax.random.fold_in(key, index) for index, name in enumerate(mode.streams)}
-    return model.clone(**fields).apply(variables, rngs=rngs, method=call)
+    # What the model writes to a collection, such as a counter, is thrown away.
+    writable = flax.core.DenyList("params")
+    return model.clone(**fields).apply(variables, rngs=rngs, method=call, mutable=writable)[0]
 
 
 def _is_nnx(value: Any, kind: str) -> bool:
@@ -99,10 +95,12 @@ class Forward:
     def __call__(self, mode: Mode, variables: Any, inputs: tuple[Any, ...], key: Array) -> Any:
         model = _unwrap(self.model)
         options = {name: _unwrap(value) for name, value in self.options}
-        with nn.intercept_methods(partial(_intercept, mode.forced)):
+        if isinstance(model, Adapter):
+            return model.apply(mode, variables, inputs, key, options)
+        with nn.intercept_methods(partial(_intercept, mode.forced)), _TRACING_MODE(mode):
             if isinstance(model, nn.Module):
                 output = _apply_linen(mode, model, variables, inputs, key, options)
-            elif _is_nnx(model, "GraphDef"):
+            elif isinstance(model, tuple):
                 from dropreg.models import nnx_models
 
                 output = nnx_models.apply(mode.forced, model, variables, inputs, key, options)
@@ -112,11 +110,21 @@ class Forward:
                 )
         return self.select(output) if self.select else output
 
+    def reference(self, variables: Any, inputs: tuple[Any, ...]) -> Any:
+        """The logits by another framework's own means."""
+        options = {name: _unwrap(value) for name, value in self.options}
+        return self.model.reference(variables, inputs, options)
+
+
+def frozen(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, _static(value)) for name, value in sorted(options.items()))
+
 
 def split_model(
     model: Any, variables: Any, select: Any, options: Mapping[str, Any]
 ) -> tuple[Forward, Any]:
     """A model's static part, and its arrays as they are now."""
+    check_way_in(model, "from_flax", takes_functions=True)
     if _is_nnx(model, "Module"):
         from dropreg.models import nnx_models
 
@@ -130,5 +138,6 @@ def split_model(
         raise TypeError(
             f"model must be a Linen or NNX module, or a function(variables, x, key); got {model!r}"
         )
-    frozen = tuple((name, _static(value)) for name, value in sorted(options.items()))
-    return Forward(_static(model), frozen, select), jax.tree.map(lambda leaf: leaf, variables)
+    return Forward(_static(model), frozen(options), select), jax.tree.map(
+        lambda leaf: leaf, variables
+    )

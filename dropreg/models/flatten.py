@@ -1,10 +1,13 @@
 """From a model's jaxpr to a flat graph in which each Bernoulli mask is a named input.
 
-Every draw of random bits is either turned into a site or refused, so none is silently left out.
+Noise is what depends on the key. Every such draw is either turned into a site or refused, so none
+is silently left out. A draw from a constant key is the same on every call, and stays as it is.
 """
 
 import hashlib
+import operator
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -15,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.interpreters import batching
 
 from dropreg.core.checks import is_traced
 from dropreg.models.graph import DROP, Graph, Node, Site
@@ -24,12 +28,29 @@ MAX_SCAN_STEPS = 128
 _CALLS = {"jit", "remat2", "closed_call", "core_call", "eval_jaxpr"}
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "index"}
-_SITE = re.compile(r".*site<(.*?)>")
+_SITE = re.compile(r".*site<(.*?)>(.*)")
+# The scopes of einsum, torchax and Equinox.
+_LIBRARY = re.compile(r"->|::|^eqx\.")
+_ARITHMETIC: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+}
 
 
 def site_scope(name: str) -> AbstractContextManager[Any]:
-    """Names the masks that are drawn inside it."""
+    """Names the masks that are drawn inside it. Scopes further in add to the name."""
     return jax.named_scope(f"site<{name}>")
+
+
+_UNSHARED = core.Primitive("dropreg_unshared")
+_UNSHARED.def_abstract_eval(lambda key: key)
+batching.defvectorized(_UNSHARED)
+
+
+def unshared(key: Array) -> Array:
+    """A key that is new each time that a scan comes by it. It can be traced, but not run."""
+    return _UNSHARED.bind(key)
 
 
 _SITE_MARK = core.Primitive("dropreg_site")
@@ -82,14 +103,22 @@ def _drop(scale: float, shape: tuple[int, ...], units: Array, multiplier: Array)
     return [jnp.broadcast_to(product if scale == 1 else scale * product, shape).astype(units.dtype)]
 
 
+def _place(scope: str) -> str:
+    """The innermost module's path, and any scopes of the model's own inside it."""
+    if not (named := _SITE.match(scope)):
+        return scope
+    inner = [
+        part for part in re.sub(r"\w*\(|\)", "", named[2]).split("/") if not _LIBRARY.search(part)
+    ]
+    return "/".join(filter(None, [named[1], *inner]))
+
+
 def _site_name(scope: str) -> str:
-    named = _SITE.match(scope)
-    return (named[1] if named else scope) or "dropout"
+    return _place(scope) or "dropout"
 
 
 def _refuse(scope: str, reason: str) -> NoReturn:
-    named = _SITE.match(scope)
-    place = (named[1] if named else scope) or "the model's top level"
+    place = _place(scope) or "the model's top level"
     raise ValueError(f"cannot measure the randomness at {place!r}: {reason}")
 
 
@@ -104,6 +133,9 @@ class _Flattener:
         self._quotients: dict[int, tuple[int, float]] = {}
         # Equal expressions get one number, so that a key that is used twice is recognised.
         self._seen: dict[Any, Any] = {}
+        self.keyed: set[int] = set()
+        # Dropped units, each with its site and the factor by which its mean has changed.
+        self._dropped: dict[int, tuple[int, float]] = {}
 
     def new(self, type_: Any) -> int:
         self.types.append(type_)
@@ -136,6 +168,8 @@ class _Flattener:
             )
         numbers = tuple(each.value if isinstance(each, _Mask) else each for each in inputs)
         outputs = tuple(map(self.new, types))
+        if not masks and not self.keyed.isdisjoint(numbers):
+            self.keyed.update(outputs)
         self.nodes.append(Node(kind, function, numbers, outputs, scope, frozenset(steps or [kind])))
         return [masks[0]._replace(value=outputs[0])] if masks else list(outputs)
 
@@ -163,15 +197,18 @@ class _Flattener:
             mask = self._new_site(params["name"], 1.0, types[0].shape)
             drop = partial(_drop, 1.0, types[0].shape)
             return self._emit(DROP, drop, (inputs[0], mask.value), types, scope)
-        if kind == "jit" and params["name"] == "_bernoulli" and _draws(equation):
+        if equation.primitive is _UNSHARED:
+            return self._emit("copy", lambda key: [key], inputs, types, scope)
+        draws = _draws(equation) and any(each in self.keyed for each in inputs)
+        if kind == "jit" and params["name"] == "_bernoulli" and draws:
             return [self._draw(inputs[0], inputs[1], types[0].shape, scope)]
         if kind in _CALLS:
             return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
-        if kind == "scan" and (has_mask or _draws(equation)):
+        if kind == "scan" and (has_mask or draws):
             return self._unroll(equation, inputs, scope)
-        if kind in _RANDOM:
-            _refuse(scope, "it is not a mask from jax.random.bernoulli or a Flax Dropout layer")
-        if _draws(equation):
+        if draws and kind in _RANDOM:
+            _refuse(scope, "it is not a mask from jax.random.bernoulli or a dropout layer")
+        if draws:
             _refuse(self._inner_scope(equation, scope), f"it is drawn inside a {kind}")
         if has_mask and (applied := self._apply(kind, inputs, types[0], scope)) is not None:
             return [applied]
@@ -193,10 +230,26 @@ class _Flattener:
         return "/".join(filter(None, [scope, str(drawing.source_info.name_stack)]))
 
     def _note_numbers(self, kind: str, inputs: list[Any], outputs: list[Any]) -> None:
-        if kind in ("broadcast_in_dim", "convert_element_type") and inputs[0] in self._numbers:
+        known = all(each in self._numbers for each in inputs)
+        if known and kind in ("broadcast_in_dim", "convert_element_type", "stop_gradient"):
             self._numbers[outputs[0]] = self._numbers[inputs[0]]
-        if kind == "div" and self._numbers.get(inputs[1]):
-            self._quotients[outputs[0]] = inputs[0], self._numbers[inputs[1]]
+        elif known and kind in _ARITHMETIC:
+            self._numbers[outputs[0]] = _ARITHMETIC[kind](*map(self._numbers.get, inputs))
+        if kind == "div" and (divisor := self._numbers.get(inputs[1])):
+            self._quotients[outputs[0]] = inputs[0], divisor
+            if inputs[0] in self._dropped:
+                site, scale = self._dropped[inputs[0]]
+                self._check_scale(site, scale / divisor)
+
+    def _check_scale(self, site: int, scale: float) -> None:
+        name, keep, *_ = self.sites[site]
+        if abs(keep - 0.5) > 1e-3 and abs(scale * (1 - keep) - keep) < 1e-5:
+            warnings.warn(
+                f"the mask at {name!r} keeps a share of {keep:g}, but the units are divided by "
+                f"{1 - keep:g}; jax.random.bernoulli takes the chance to keep, not the rate",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _new_site(self, name: str, keep: float, shape: tuple[int, ...]) -> _Mask:
         value = self.new(jax.ShapeDtypeStruct(shape, np.float32))
@@ -208,13 +261,21 @@ class _Flattener:
             _refuse(scope, "the probability of a mask must be one Python number in (0, 1]")
         # The shortest decimal undoes the rounding of a rate such as 0.9 to float32.
         probability = float(str(np.dtype(self.types[keep].dtype).type(self._numbers[keep])))
-        if ("draw", key) not in self._seen:
-            self._seen["draw", key] = self._new_site(_site_name(scope), probability, shape)
-        mask = self._seen["draw", key]
-        first = self.sites[mask.site]
-        if (first.keep, first.drawn_shape) != (probability, shape):
+        masks = self._seen.setdefault(("draw", key), {})
+        if shape not in masks:
+            if masks:
+                # Their bits overlap, but in a batch mostly between different examples.
+                warnings.warn(
+                    f"{_site_name(scope)!r} draws from the same key as a mask of another shape; "
+                    "the two are measured as independent",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            masks[shape] = self._new_site(_site_name(scope), probability, shape)
+        first = self.sites[masks[shape].site]
+        if first.keep != probability:
             _refuse(scope, f"it reuses the key of {first.name!r} for another mask; split the key")
-        return mask
+        return masks[shape]
 
     def _apply(self, kind: str, inputs: list[Any], type_: Any, scope: str) -> Value | None:
         """The result of an operation that scales a mask or drops units with it."""
@@ -235,7 +296,11 @@ class _Flattener:
         scale = mask.scale * self.sites[mask.site].keep / divisor
         scale = 1.0 if abs(scale - 1) <= jnp.finfo(type_.dtype).eps else scale
         function = partial(_drop, scale, type_.shape)
-        return self._emit(DROP, function, (units, mask.value), [type_], scope)[0]
+        (dropped,) = self._emit(DROP, function, (units, mask.value), [type_], scope)
+        assert isinstance(dropped, int)
+        self._dropped[dropped] = mask.site, scale
+        self._check_scale(mask.site, scale)
+        return dropped
 
     def _unroll(self, equation: Any, inputs: list[Value], scope: str) -> list[Value]:
         body, steps = equation.params["jaxpr"], equation.params["length"]
@@ -293,6 +358,7 @@ def flatten(jaxpr: Any, num_weights: int) -> Graph:
     """`jaxpr` takes the weights, the inputs and last a key, and gives one array."""
     flattener = _Flattener()
     inputs = [flattener.new(type_) for type_ in jaxpr.in_avals]
+    flattener.keyed.add(inputs[-1])
     (output,) = flattener.inline(jaxpr, inputs, "")
     if isinstance(output, _Mask):
         raise ValueError("the model's output is a mask")

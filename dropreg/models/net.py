@@ -13,17 +13,21 @@ from jax.typing import ArrayLike
 
 from dropreg.core.activations import ActivationLike
 from dropreg.core.blocks import map_rows
-from dropreg.core.checks import as_array, poison, would_wrap
+from dropreg.core.checks import as_array, is_traced, poison, would_wrap
 from dropreg.core.devices import block_entries
 from dropreg.core.losses import LossLike
 from dropreg.core.noise import Law
+from dropreg.core.numerics import full_precision
 from dropreg.core.objective import Objective
 from dropreg.models.adapters import Forward, split_model
+from dropreg.models.foreign import Adapter
 from dropreg.models.masked import Bound, unmixed
 from dropreg.models.runner import Runner
 from dropreg.models.sites import Keep, check_masks, given_noises, site_laws
 from dropreg.models.structure import gives_probabilities, is_quantity
 from dropreg.models.tracing import trace
+
+_CHECKED = "logits checked"
 
 
 class DropoutSite(NamedTuple):
@@ -36,7 +40,7 @@ class DropoutSite(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class DropoutNet:
-    """The result of `from_flax`: a pytree that stands for a `Head` in the penalty functions."""
+    """A model from any framework, as a pytree that can stand for a `Head`."""
 
     variables: Any
     forward: Forward = dataclasses.field(metadata={"static": True})
@@ -94,7 +98,31 @@ class DropoutNet:
                 "applied to it again; return logits, or pass activation='identity' and a loss of "
                 "probabilities"
             )
+        if isinstance(self.forward.model, Adapter) and _CHECKED not in self.forward.graphs:
+            self._check_logits(runner, x)
         return Bound(runner, leaves, objective)
+
+    def _check_logits(self, runner: Runner, x: tuple[Any, ...]) -> None:
+        """Against the framework's own, the first time that there are values to do it with."""
+        if any(map(is_traced, jax.tree.leaves((self.variables, x)))):
+            return
+        with jax.core.eval_context(), full_precision():
+            x = jax.tree.map(lambda leaf: leaf[: 2 if self.forward.may_mix else 1], x)
+            theirs = np.asarray(self.forward.reference(self.variables, x), float)
+            ours = np.asarray(
+                _outputs(None, Runner(runner.weights, runner.graph), jax.tree.leaves(x), {}, ())[0]
+            )
+        error, size = (
+            np.abs(ours.reshape(theirs.shape) - theirs),
+            np.abs(theirs[np.isfinite(theirs)]),
+        )
+        if np.isfinite(theirs).all() and not error.max() <= 1e-3 * size.max() + 1e-6:
+            raise ValueError(
+                f"the clean logits differ from the framework's own by {error.max():.2g}. "
+                "The model may use batch statistics, do more than drop units in training mode, or "
+                "hold an operation that was translated wrongly"
+            )
+        self.forward.graphs[_CHECKED] = True
 
     def _without_wrapping(self, x: tuple[Any, ...]) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(x)
@@ -148,7 +176,12 @@ def from_flax(
 
 def check_examples(x: Any) -> tuple[Any, ...]:
     """The model's positional arguments: arrays, or dicts of them, with a row for each example."""
-    arguments = x if isinstance(x, tuple) else (x,)
+    # A named tuple, such as a graph, is one argument. A tokenizer's mapping is not a dict.
+    arguments = x if type(x) is tuple else (x,)
+    arguments = tuple(
+        dict(each) if isinstance(each, Mapping) and jax.tree_util.all_leaves([each]) else each
+        for each in arguments
+    )
     arguments = jax.tree.map(
         partial(as_array, "x"), arguments, is_leaf=lambda node: isinstance(node, list)
     )

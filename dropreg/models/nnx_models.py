@@ -2,15 +2,16 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from dropreg.core.checks import is_traced
+from dropreg.models.flatten import unshared
+from dropreg.models.foreign import same_states
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
 _LAYERS = Layers(nnx.Dropout, nnx.MultiHeadAttention, (nnx.BatchNorm, nnx.SpectralNorm))
@@ -21,8 +22,9 @@ def _take_over(forced: bool, module: Any, name: str, keys: Iterator[Array]) -> N
     original: Any = type(module)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _LAYERS.draws(self) and vars(self).get("rngs") is None and kwargs.get("rngs") is None:
-            kwargs["rngs"] = nnx.Rngs(next(keys))
+        lacks_key = vars(self).get("rngs") is None and kwargs.get("rngs") is None
+        if _LAYERS.draws(self) and lacks_key:
+            kwargs["rngs"] = nnx.Rngs(unshared(next(keys)))
         return call_layer(
             _LAYERS, forced, self, name, original.__call__.__get__(self), args, kwargs
         )
@@ -32,14 +34,32 @@ def _take_over(forced: bool, module: Any, name: str, keys: Iterator[Array]) -> N
     )
 
 
-def apply(forced: bool, graphdef: Any, state: Any, inputs: Any, key: Array, options: Any) -> Any:
+def _streams(model: nnx.Module) -> list[Any]:
+    return [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.RngStream)]
+
+
+def _rekey(model: nnx.Module, firsts: tuple[int, ...], keys: Iterator[Array]) -> None:
+    """Makes the model's own streams depend on our key. Those that were in one state stay so."""
+    fresh = [next(keys) for _ in firsts]
+    for stream, first in zip(_streams(model), firsts, strict=True):
+        shape = stream.key[...].shape
+        stream.key.set_value(jax.random.split(fresh[first], shape) if shape else fresh[first])
+        stream.count.set_value(jnp.zeros_like(stream.count[...]))
+
+
+def apply(forced: bool, static: Any, state: Any, inputs: Any, key: Array, options: Any) -> Any:
+    graphdef, firsts = static
     model = nnx.merge(graphdef, state)
     keys = (jax.random.fold_in(key, index) for index in itertools.count())
+    _rekey(model, firsts, keys)
+    # After `model.eval()` all is turned on again, but a part that alone was turned off stays so.
+    layers = [each for _, each in nnx.iter_graph(model) if _LAYERS.draws(each)]
+    evaluating = forced or all(vars(each).get("deterministic") for each in layers)
     call = getattr(model, options.pop("method", None) or "__call__")
     for path, module in list(nnx.iter_graph(model)):
         if isinstance(module, nnx.Module):
             for name, value in TRAINING.items():  # as `model.train()` does
-                if isinstance(vars(module).get(name), bool):
+                if evaluating and isinstance(vars(module).get(name), bool):
                     setattr(module, name, value)
             if (
                 _LAYERS.draws(module)
@@ -52,23 +72,8 @@ def apply(forced: bool, graphdef: Any, state: Any, inputs: Any, key: Array, opti
     return call_with(TRAINING, model, call, inputs, options)
 
 
-def _warn_of_equal_streams(model: nnx.Module) -> None:
-    layers = [each for _, each in nnx.iter_graph(model) if _LAYERS.draws(each)]
-    streams = {
-        id(stream): stream for each in layers if (stream := vars(each).get("rngs")) is not None
-    }
-    states = [(jax.random.key_data(each.key[...]), each.count[...]) for each in streams.values()]
-    if not any(map(is_traced, jax.tree.leaves(states))) and len(
-        {str(jax.device_get(each)) for each in states}
-    ) < len(states):
-        warnings.warn(
-            "some dropout layers of this model have random streams in the same state, so it draws "
-            "the same masks in them; they are measured as independent",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-
-
-def split(model: nnx.Module) -> Any:
-    _warn_of_equal_streams(model)
-    return nnx.split(model)
+def split(model: nnx.Module) -> tuple[Any, Any]:
+    """What is static, which includes the streams that are in the same state, and the arrays."""
+    states = [(jax.random.key_data(each.key[...]), each.count[...]) for each in _streams(model)]
+    graphdef, state = nnx.split(model)
+    return (graphdef, tuple(same_states(states))), state

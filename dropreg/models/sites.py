@@ -22,7 +22,7 @@ def select_sites(keep: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     selected: dict[str, Any] = {}
     for key in sorted(keep, key=lambda key: len(str(key))):
         start = re.escape(str(key))
-        group = [name for name in names if re.match(start + "($|[/#])", name)]
+        group = [name for name in names if re.match(start + "($|[/#.])", name)]
         group = group or [name for name in names if re.match(start + r"_\d", name)]
         if not group:
             check_name("site", key, names)

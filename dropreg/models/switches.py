@@ -1,7 +1,6 @@
 """Calling one of Flax's modules in training mode, but with its statistics frozen."""
 
 import inspect
-import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import flax.linen as nn
 
 from dropreg.core.checks import is_traced
 from dropreg.models.flatten import site_scope
+from dropreg.models.foreign import NO_RATE
 
 # The usual names of the switch between training and evaluation, as they stand in training.
 TRAINING = {
@@ -33,9 +33,21 @@ class Layers(NamedTuple):
         return isinstance(module, self.dropout | self.attention)
 
 
+def _names_arguments(signature: inspect.Signature, inputs: Mapping[str, Any]) -> bool:
+    kinds = [each.kind for each in signature.parameters.values()]
+    return (
+        bool(inputs)
+        and set(inputs) <= set(signature.parameters)
+        and (len(inputs) > 1 or kinds[0] is inspect.Parameter.KEYWORD_ONLY)
+    )
+
+
 def call_with(switches: Mapping[str, Any], module: Any, call: Any, args: Any, kwargs: Any) -> Any:
     """Calls a module with those of the switches set that it has."""
     signature = inspect.signature(call)
+    # A mapping of inputs goes by keyword to a model that has no place for it.
+    if len(args) == 1 and isinstance(args[0], Mapping) and _names_arguments(signature, args[0]):
+        args, kwargs = (), {**args[0], **kwargs}
     if not any(name in signature.parameters or hasattr(module, name) for name in switches):
         return call(*args, **kwargs)
     arguments = signature.bind_partial(*args, **kwargs)
@@ -63,13 +75,10 @@ def call_layer(
         given = inspect.signature(call).bind_partial(*args, **kwargs).arguments
         forced |= given.get("deterministic") is None
     call = partial(call_with, TRAINING if forced else {}, layer, call, args, kwargs)
-    if not layers.draws(layer):
-        return call()
     if isinstance(layer, layers.dropout):
         rate = vars(layer)["rate"]
         if is_traced(rate) or not 0 <= rate < 1:
             raise ValueError(f"the rate of {name} must lie in [0, 1), got {rate}")
-        # At a rate of exactly 0 Flax draws no mask, and the site could not be given another rate.
-        object.__setattr__(layer, "rate", rate or sys.float_info.min)
+        object.__setattr__(layer, "rate", rate or NO_RATE)
     with site_scope(name):
         return call()

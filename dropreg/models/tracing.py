@@ -10,8 +10,9 @@ from flax.errors import InvalidRngError
 from jax import Array
 
 from dropreg.core.numerics import full_precision
-from dropreg.models.adapters import Forward, Mode
+from dropreg.models.adapters import Forward
 from dropreg.models.flatten import flatten
+from dropreg.models.foreign import Mode
 from dropreg.models.graph import Graph
 
 
@@ -31,8 +32,8 @@ def trace(forward: Forward, variables: Any, x: tuple[Any, ...], rows: int) -> Gr
             )
         if not graph.sites:
             raise ValueError(
-                "the model has no dropout: no Flax Dropout layer or Bernoulli mask acts on its "
-                "output. If an argument turns dropout on, pass it to from_flax"
+                "the model has no dropout: no dropout layer, or mask from the key it is given, "
+                "acts on its output. If an argument turns dropout on, pass it with the model"
             )
         shape = graph.types[graph.output].shape
         if shape[:1] != (rows,) and (shape, rows) != ((), 1):
@@ -49,7 +50,7 @@ def _jaxpr(forward: Forward, mode: Mode, structure: Any, leaves: list[Any]) -> A
         output = forward(mode, variables, arguments, key)
         if not (isinstance(output, jax.Array) and jnp.issubdtype(output.dtype, jnp.floating)):
             raise TypeError(
-                f"the model must return one floating-point array, got {output!r}; from_flax takes "
+                f"the model must return one floating-point array, got {str(output)[:200]}; pass "
                 "output=, a function that picks it"
             )
         return output

@@ -11,6 +11,7 @@ from jax import Array
 
 from dropreg.core.checks import check_finite, is_traced, poison, valid_keep
 from dropreg.core.objective import Objective
+from dropreg.models.foreign import way_in
 from dropreg.models.head import Head
 from dropreg.models.masked import MIXES
 from dropreg.models.net import DropoutNet
@@ -40,7 +41,7 @@ def check_case(
         if not isinstance(model, Trained):
             raise TypeError(
                 "the model must be a dropreg.Head, a fitted model or the result of "
-                f"dropreg.from_flax, got {type(model).__name__}"
+                f"dropreg.{way_in(model) or 'from_flax'}, got {type(model).__name__}"
             )
         model, x, y, keep = model.under_dropout(x, y, keep)
     bound = model.bind(x)

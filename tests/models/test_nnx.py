@@ -55,5 +55,35 @@ def test_stacked_nnx_layers_and_equal_streams():
 
     assert list(dropreg.from_flax(Stack(), loss="squared").sites(X)) == ["drops#1", "drops#2"]
     twins = nnx.Sequential(*(nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2)))
+    net = dropreg.from_flax(twins, loss="squared")
+    found = dropreg.mc_dropout(KEY, net, np.ones((1, 3), "f"), num_samples=4000)
+    # One mask twice gives 0 or 4, as the model itself does; two masks would have a mean of 1.
+    assert abs(found.mean - np.asarray(twins(np.ones(4000, "f"))).mean()).max() < 0.2
+    assert (len(net.sites(X)), round(float(found.mean.mean()))) == (1, 2)
+
+
+def test_equal_streams_with_masks_of_other_shapes():
+    first, second = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2))
+    model = nnx.Sequential(first, nnx.Linear(4, 2, rngs=nnx.Rngs(0)), second)
     with pytest.warns(RuntimeWarning, match="measured as independent"):
-        dropreg.from_flax(twins, loss="squared")
+        assert len(dropreg.from_flax(model, loss="squared").sites(X)) == 2
+
+
+def test_a_part_that_alone_is_in_evaluation_mode_stays_off():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Dropout(0.3, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+    model.layers[0].eval()
+    assert list(dropreg.from_flax(model, loss="squared").sites(X)) == ["layers/1"]
+    model.eval()
+    assert list(dropreg.from_flax(model, loss="squared").sites(X)) == ["layers/0", "layers/1"]
+
+
+def test_stacked_layers_without_keys_draw_their_own_masks():
+    class Stack(nnx.Module):
+        def __init__(self):
+            self.drop = nnx.Dropout(0.3)
+
+        def __call__(self, x):
+            return jax.lax.scan(lambda x, _: (self.drop(x), None), x, length=3)[0]
+
+    assert len(dropreg.from_flax(Stack(), loss="squared").sites(X)) == 3

@@ -1,0 +1,63 @@
+"""Equinox modules, which take one example at a time. This file is imported only for them."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from dropreg.models.flatten import site_scope
+from dropreg.models.foreign import NO_RATE, Adapter, Mode
+
+
+class _NamedDropout(eqx.nn.Dropout):
+    name: str = eqx.field(static=True)
+
+    def __init__(self, p: float, inference: bool, name: str) -> None:
+        super().__init__(p, inference)
+        self.name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        with site_scope(self.name):
+            return super().__call__(*args, **kwargs)
+
+
+def _has_modes(node: Any) -> bool:
+    return isinstance(node, eqx.nn.Dropout | eqx.nn.BatchNorm | eqx.nn.SpectralNorm)
+
+
+class EquinoxModel(Adapter):
+    """A model with a `state`, as for batch norm, is called as `model(x, state, key=key)`."""
+
+    def __init__(self, model: eqx.Module, state: Any, select: Any) -> None:
+        self._select = select or (lambda output: output)
+        self._stateful = state is not None
+        self._arrays, self._rest = eqx.partition(
+            (model, state) if self._stateful else model, eqx.is_array
+        )
+
+    def arrays(self) -> Any:
+        arrays, self._arrays = self._arrays, None
+        return arrays
+
+    def _run(self, prepare: Any, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
+        whole = eqx.combine(variables, self._rest)
+        model, *state = whole if self._stateful else [whole]
+        output = prepare(model)(*jax.tree.map(lambda x: x[0], inputs), *state, key=key, **options)
+        return jax.tree.map(lambda z: z[None], self._select(output[0] if state else output))
+
+    def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
+        def switch(path: Any, node: Any) -> Any:
+            if isinstance(node, eqx.nn.Dropout):
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                return _NamedDropout(node.p or NO_RATE, node.inference, name)
+            return eqx.nn.inference_mode(node) if _has_modes(node) else node
+
+        def prepare(model: eqx.Module) -> eqx.Module:
+            model = eqx.nn.inference_mode(model, False) if mode.forced else model
+            return jax.tree.map_with_path(switch, model, is_leaf=_has_modes)
+
+        return self._run(prepare, variables, inputs, key, options)
+
+    def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
+        return self._run(eqx.nn.inference_mode, variables, inputs, jax.random.key(0), options)

@@ -1,0 +1,68 @@
+"""What the adapters of other frameworks than Flax have in common."""
+
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+# A rate of exactly 0 draws no mask, and the site could then not be given another. This one rounds
+# to a keep of 1.
+NO_RATE = sys.float_info.min
+
+_WAYS_IN = {
+    "from_flax": [("flax.linen", "Module"), ("flax.nnx", "Module")],
+    # A Keras layer on PyTorch is also a PyTorch module.
+    "from_keras": [("keras", "Layer")],
+    "from_torch": [("torch.nn", "Module")],
+    "from_equinox": [("equinox", "Module")],
+}
+
+
+class Mode(NamedTuple):
+    """How to call a model.
+
+    Attributes:
+        forced: Put every submodule in training mode, and not only the model itself.
+        streams: The names of the random streams to give a Linen model.
+    """
+
+    forced: bool
+    streams: tuple[str, ...]
+
+
+class Adapter:
+    """A model without its arrays. Each instance is a static argument of its own."""
+
+    def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
+        """With dropout on and norms frozen. Masks are drawn by `jax.random.bernoulli`."""
+        raise NotImplementedError
+
+    def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
+        """What the framework itself gives without dropout."""
+        raise NotImplementedError
+
+
+def way_in(model: Any) -> str | None:
+    """The function that takes this model. No framework is imported to find out."""
+    for name, kinds in _WAYS_IN.items():
+        if any(isinstance(model, getattr(sys.modules.get(home), kind, ())) for home, kind in kinds):
+            return name
+    return None
+
+
+def check_way_in(model: Any, name: str, takes_functions: bool = False) -> None:
+    found = way_in(model)
+    if found not in (name, None):
+        raise TypeError(f"this {type(model).__name__} is for dropreg.{found}, not {name}")
+    if found is None and not takes_functions:
+        raise TypeError(f"{name} takes a model of that framework, got {type(model).__name__}")
+
+
+def same_states(states: list[Any]) -> list[int]:
+    """For each random state, the place of the first that equals it, and so draws its masks."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(states)):
+        return list(range(len(states)))
+    contents = [[np.asarray(leaf).tolist() for leaf in jax.tree.leaves(each)] for each in states]
+    return list(map(contents.index, contents))

@@ -1,0 +1,287 @@
+"""Each framework's models, against that framework's own sampling.
+
+With DROPREG_PRETRAINED set, pretrained models are downloaded from Hugging Face and tested too.
+"""
+
+import copy
+import os
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import dropreg
+from dropreg import penalty
+
+KEY, COPIES = jax.random.key(0), 20_000
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype("f")
+
+
+@pytest.fixture(autouse=True)
+def _other_libraries_mix_types():
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def assert_same_penalty(net, x, noisy, clean, num_samples=4096):
+    """`noisy` holds the framework's logits on copies of the one example."""
+    y = np.asarray(clean).argmax(-1)
+
+    def losses(z):
+        log_p = special.log_softmax(np.asarray(z, float), -1)
+        labels = np.broadcast_to(y[..., None], (*log_p.shape[:-1], 1))
+        return -np.take_along_axis(log_p, labels, -1).reshape(len(z), -1).sum(1)
+
+    changes = losses(noisy) - losses(clean)
+    found = penalty.monte_carlo(KEY, net, x, y, num_samples=num_samples, variance_reduction=False)
+    error = np.hypot(found.stderr, changes.std() / len(changes) ** 0.5)
+    assert abs(found.mean - changes.mean()) < 4 * error < abs(changes.mean())
+
+
+def torch_model(kind):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("torchax")
+    layers, functional = torch.nn, torch.nn.functional
+    torch.manual_seed(0)
+
+    class Model(layers.Module):
+        def __init__(self, step, inner=None):
+            super().__init__()
+            self.step, self.inner, self.out = step, inner, layers.Linear(8, 3)
+
+        def forward(self, x):
+            return 6 * self.out(self.step(self, x).mean(1))
+
+    def attend(model, x):
+        rate = 0.3 * model.training
+        return functional.scaled_dot_product_attention(x, x, x, dropout_p=rate, is_causal=True)
+
+    def inner(model, x):
+        return model.inner(x)
+
+    channels = layers.Conv1d(5, 5, 3, padding=1), layers.BatchNorm1d(5), layers.Dropout1d(0.3)
+    return {
+        "channels": Model(inner, layers.Sequential(*channels, layers.Dropout(0.2, inplace=True))),
+        "encoder": Model(inner, layers.TransformerEncoderLayer(8, 2, 16, 0.3, batch_first=True)),
+        "fused": Model(attend),
+        "lstm": Model(lambda m, x: 9 * m.inner(x)[0], layers.LSTM(8, 8, 2, True, True, 0.4)),
+        "noisy": Model(lambda m, x: functional.dropout(x + torch.randn_like(x))),
+        "host": Model(lambda m, x: functional.dropout(x + torch.rand([]))),
+        "shifted": Model(lambda m, x: functional.dropout(x + m.training, 0.1, m.training)),
+    }[kind].eval()
+
+
+def torch_samples(model, copies, *args, **kwargs):
+    import torch
+
+    def logits(model, copies):
+        def tile(x):
+            return torch.as_tensor(x).repeat_interleave(copies, 0)
+
+        output = model(*map(tile, args), **{name: tile(x) for name, x in kwargs.items()})
+        return getattr(output, "logits", output).numpy()
+
+    dropping = copy.deepcopy(model).train()
+    for each in dropping.modules():
+        each.training &= not isinstance(each, torch.nn.BatchNorm1d)
+    with torch.no_grad():
+        return logits(dropping, copies), logits(model, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("channels", ["inner.2", "inner.3"]),
+        ("encoder", [f"inner.{name}" for name in ("self_attn", "dropout1", "dropout", "dropout2")]),
+        ("fused", ["dropout"]),
+        ("lstm", ["inner"]),
+    ],
+)
+def test_torch(kind, names):
+    model, x = torch_model(kind), normal(1, 5, 8)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    assert list(net.sites(x)) == names
+    assert_same_penalty(net, x, *torch_samples(model, COPIES, x), num_samples=COPIES)
+    assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())
+    assert not any(each.training or each._forward_hooks for each in model.modules())
+
+
+def test_torch_gradients_are_torchs_and_a_part_left_in_eval_stays_off():
+    model, x, y = torch_model("channels"), normal(4, 5, 8), np.arange(4) % 3
+    import torch
+
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    x, y = torch.tensor(x, dtype=torch.float32), torch.tensor(y)
+    gradient = jax.jit(jax.grad(lambda net: net.clean_loss(x, y), allow_int=True))(net)
+    torch.nn.functional.cross_entropy(model(x), y).backward()
+    for name, parameter in model.named_parameters():
+        np.testing.assert_allclose(gradient.variables[name], parameter.grad, atol=1e-5)
+    model.train().inner[2].eval()
+    assert list(dropreg.from_torch(model, loss="cross_entropy").sites(x)) == ["inner.3"]
+
+
+@pytest.mark.parametrize("route", ["exact", "taylor", "gaussian", "bounds"])
+def test_a_torch_head_has_every_route(route):
+    torch_model("fused")
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Dropout(0.2), layer := torch.nn.Linear(30, 1))
+    kernel, bias = (each.detach().numpy() for each in (layer.weight.T, layer.bias))
+    models = (
+        dropreg.from_torch(model, loss="cross_entropy"),
+        dropreg.Head(kernel, bias, "sigmoid", "cross_entropy"),
+    )
+    x, y = normal(4, 30), np.arange(4) % 2
+    found, expected = (getattr(penalty, route)(each, x, y, keep=0.8) for each in models)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("noisy", "cannot measure"), ("host", "on the host"), ("shifted", "framework's own")],
+)
+def test_torch_models_that_do_more_than_drop_units_are_refused(kind, message):
+    with pytest.raises(ValueError, match=message):
+        dropreg.from_torch(torch_model(kind), loss="cross_entropy").logits(np.ones((2, 5, 8)))
+
+
+@pytest.mark.parametrize("name", ["DistilBert", "GPT2", "ViT"])
+def test_small_transformers(name):
+    torch_model("fused")
+    transformers = pytest.importorskip("transformers")
+    tokens = {"input_ids": np.array([[3, 7, 5, 9, 0]]), "attention_mask": np.array([[1] * 4 + [0]])}
+    common = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "initializer_range": 0.4,
+    }
+    task, fields, x = {
+        "DistilBert": ("ForSequenceClassification", {"vocab_size": 12, "hidden_dim": 16}, tokens),
+        "GPT2": ("LMHeadModel", {"vocab_size": 12, "bos_token_id": 0, "eos_token_id": 0}, tokens),
+        "ViT": (
+            "ForImageClassification",
+            {"image_size": 4, "patch_size": 2, "intermediate_size": 16, "hidden_dropout_prob": 0.2},
+            {"pixel_values": normal(1, 3, 4, 4)},
+        ),
+    }[name]
+    transformers.set_seed(0)
+    model = getattr(transformers, name + task)(
+        getattr(transformers, f"{name}Config")(**common, **fields)
+    ).eval()
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    assert {site.split("#")[0] for site in net.sites(x)} <= dict(model.named_modules()).keys()
+    assert_same_penalty(net, x, *torch_samples(model, 8000, **x))
+
+
+@pytest.mark.skipif("DROPREG_PRETRAINED" not in os.environ, reason="DROPREG_PRETRAINED is not set")
+def test_pretrained_distilbert():
+    import transformers
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    x = transformers.AutoTokenizer.from_pretrained(name)(
+        ["It is what it is, I guess."], return_tensors="pt"
+    )
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    assert len(net.sites(x)) == 14
+    assert_same_penalty(net, x, *torch_samples(model, 600, **x), num_samples=600)
+
+
+@pytest.mark.parametrize("kind", ["dense", "attention", "recurrent", "one seed"])
+def test_keras(kind):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    layers, given = keras.layers, keras.Input((4, 8))
+    if kind == "attention":
+        hidden = 3 * layers.MultiHeadAttention(2, 4, dropout=0.3, name="a")(given, given)
+    elif kind == "recurrent":
+        hidden = layers.LSTM(
+            8, dropout=0.3, recurrent_dropout=0.2, return_sequences=True, name="a"
+        )(given)
+    else:
+        hidden = layers.Dropout(0.3, seed=1, name="a")(layers.BatchNormalization()(given))
+        hidden = layers.Dropout(0.3, seed=1 + (kind == "dense"), name="b")(hidden)
+    model = keras.Model(given, layers.Dense(3, "softmax")(2 * layers.Flatten()(hidden)))
+    x, before = normal(1, 4, 8), [np.array(v) for v in model.variables]
+    net = dropreg.from_keras(model, loss="cross_entropy")
+    assert {site.split("#")[0] for site in net.sites(x)} == set("ab" if kind == "dense" else "a")
+    np.testing.assert_allclose(net(x), model(x), atol=1e-5)
+    assert all(np.array_equal(now, then) for now, then in zip(model.variables, before, strict=True))
+    assert not any("call" in vars(layer) for layer in model.layers)
+
+    for layer in model.layers:
+        layer.trainable = False  # which freezes batch norm
+    noisy = model(np.repeat(x, COPIES, 0), training=True)
+    assert_same_penalty(net, x, np.log(noisy), np.log(model(x)), num_samples=COPIES)
+
+
+def test_equinox():
+    eqx = pytest.importorskip("equinox")
+
+    class Model(eqx.Module):
+        attention: eqx.nn.MultiheadAttention
+        drops: list
+
+        def __call__(self, x, *, key):
+            first, second, third = jax.random.split(key, 3)
+            x = self.drops[0](x, key=first)
+            return 6 * self.drops[1](self.attention(x, x, x, key=second), key=third).mean(0)
+
+    attention = eqx.nn.MultiheadAttention(2, 8, dropout_p=0.3, key=KEY)
+    model, x = (
+        Model(attention, [eqx.nn.Dropout(0.2), eqx.nn.Dropout(0)]),
+        normal(1, 4, 8),
+    )
+    net = dropreg.from_equinox(eqx.nn.inference_mode(model), loss="cross_entropy")
+    keeps = {name: site.keep for name, site in net.sites(x).items()}
+    assert keeps == {"drops.0": 0.8, "attention.dropout": 0.7, "drops.1": 1}
+    noisy = jax.vmap(lambda key: model(x[0], key=key))(jax.random.split(KEY, COPIES))
+    clean = eqx.nn.inference_mode(model)(x[0], key=KEY)[None]
+    assert_same_penalty(net, x, noisy, clean, num_samples=COPIES)
+
+
+def test_equinox_batch_norm_is_frozen():
+    eqx = pytest.importorskip("equinox")
+
+    def build():
+        return eqx.nn.Sequential([eqx.nn.BatchNorm(8, "batch", mode="ema"), eqx.nn.Dropout(0.2)])
+
+    (model, state), x = eqx.nn.make_with_state(build)(), 3 + 2 * normal(30, 8)
+    step = jax.vmap(lambda x: model(x, state, key=KEY), out_axes=(0, None), axis_name="batch")
+    net = dropreg.from_equinox(model, step(x)[1], loss="squared")
+    np.testing.assert_allclose(net.logits(x), (x - x.mean(0)) / x.std(0), atol=1e-4)
+
+
+def test_haiku():
+    hk = pytest.importorskip("haiku")
+
+    @hk.transform
+    def model(x, rate):
+        return 3 * hk.nets.MLP([16, 3])(x, dropout_rate=rate, rng=hk.next_rng_key())
+
+    x = normal(1, 8)
+    params = model.init(KEY, x, 0.0)
+    net = dropreg.from_flax(
+        lambda params, x, key: model.apply(params, key, x, 0.3), params, loss="cross_entropy"
+    )
+    noisy = model.apply(params, KEY, jnp.repeat(x, COPIES, 0), 0.3)
+    assert_same_penalty(net, x, noisy, model.apply(params, KEY, x, 0.0), num_samples=COPIES)
+
+
+def test_a_model_for_another_function_gets_that_functions_name():
+    with pytest.raises(TypeError, match="from_flax, not from_torch"):
+        dropreg.from_torch(nn.Dense(2), loss="squared")
+    model = torch_model("fused")
+    for function in dropreg.from_flax, dropreg.from_keras, dropreg.from_equinox:
+        with pytest.raises(TypeError, match=r"dropreg\.from_torch"):
+            function(model, loss="squared")
+    with pytest.raises(TypeError, match=r"dropreg\.from_torch"):
+        penalty.taylor(model, np.ones((1, 5, 8)), np.zeros(1, int))
