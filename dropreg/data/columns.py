@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dropreg.data.cells import FOREIGN, LIMIT, MISSING, NUMBER, PERCENT, WORD, fold, some
-from dropreg.data.files import check_shape
+from dropreg.data.files import blocks, check_shape
+from dropreg.data.ids import identifies_rows, may_count_rows, named_as_id
 from dropreg.data.levels import find_levels, match_levels, written_levels
-from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.table import Table
 
 MAX_CATEGORIES = 50
-_BLOCK_CELLS, _NARROW = 2**21, 200
+# In a table of up to so many columns, each is looked at closely.
+NARROW = 200
 # Among numbers, these say that a value lies off the scale, which its column's mean does not.
 _OFF_SCALE = re.compile(
     r"[<>≤≥].+|[-+]?inf(inity)?|n\.?d\.?|bdl|bl[o]?q|u?l?lo[dq]|trace|neg(ative)?"
@@ -65,9 +66,8 @@ def as_number(table: Table, column: int) -> Feature | None:
     if strays >= numbers or not (varied or strays <= few):
         return None
     # Flags, as in "7.2 H", go with extreme values, so the mean is no stand-in for many of them.
-    if len(valued := set(filter(re.compile(r"\d").search, words.tolist())) - {*marks}) > max(
-        few, 3
-    ):
+    valued = set(filter(re.compile(r"\d").search, words.tolist())) - {*marks}
+    if len(valued) > max(few, 3):
         raise ValueError(
             f"{name!r} holds numbers, but also {some(sorted(valued))}; write those as plain "
             "numbers, or leave the column out with --drop"
@@ -75,66 +75,6 @@ def as_number(table: Table, column: int) -> Feature | None:
     if counts[PERCENT] and (bare := values[(kinds == NUMBER) & (np.abs(values) > 1)]).size:
         raise ValueError(f"is {bare[0]:g} in {name!r} a percentage too? Write all of them with %")
     return Feature(name, marks=marks or None)
-
-
-def _blocks(length: int, other: int) -> list[slice]:
-    size = max(_BLOCK_CELLS // max(other, 1), 1)
-    return [slice(start, start + size) for start in range(0, length, size)]
-
-
-def whole_columns(table: Table) -> np.ndarray:
-    """Those that hold whole numbers and nothing else."""
-    whole = np.ones(len(table.names), bool)
-    whole[table.wordy] = False
-    # The first rows rule out most measurements.
-    for rows in [slice(16), *_blocks(*table.numbers.shape)]:
-        values = table.numbers[rows][:, whole]
-        whole[whole] = ~(values > np.floor(values)).any(0)
-    return np.flatnonzero(whole)
-
-
-def _may_count_rows(table: Table) -> dict[int, tuple[bool, bool]]:
-    """By whole column, whether it is nearly in order, and whether it spans about n values."""
-    found: dict[int, tuple[bool, bool]] = {}
-    whole, rows = whole_columns(table), len(table)
-    for columns in (whole[block] for block in _blocks(len(whole), rows)):
-        numbers = table.numbers[:, columns]
-        steps = np.diff(numbers, axis=0)
-        if rows < 12:
-            hints = (steps == 1).all(0) & (rows > 2), np.zeros(len(columns), bool)
-        else:
-            needed = np.maximum(0.9 * (~np.isnan(steps)).sum(0), 10)
-            span = np.fmax.reduce(numbers) - np.fmin.reduce(numbers)
-            ordered = np.maximum((steps > 0).sum(0), (steps < 0).sum(0)) >= needed
-            hints = ordered, (rows - 1 <= span) & (span < 2 * rows)
-        found |= dict(zip(columns.tolist(), zip(*hints, strict=True), strict=True))
-    return found
-
-
-def _identifies_rows(
-    name: str, values: np.ndarray, ordered: bool, dense: bool, predicts: Callable[..., bool]
-) -> bool:
-    """Whether whole numbers are ids, by their order, their density or their name."""
-    serial, known = named_as_serial(name), values[~np.isnan(values)]
-    if named_as_id(name) or (ordered and serial):
-        return True
-    if not (ordered or serial or dense):
-        return False
-    steps, distinct = np.diff(known), len(np.unique(known)) / len(known)
-    counts = ordered and np.mean(abs(steps) == 1) >= 0.5
-    # What starts again for each of many subjects is a time.
-    if (
-        ordered
-        and min((steps < 0).sum(), (steps > 0).sum()) >= 5
-        and not (counts and distinct > 0.9)
-    ):
-        return False
-    if ordered and not (counts and known.min() in (0, 1)) and predicts(values):
-        raise ValueError(
-            f"is {name!r} a measurement that the rows are sorted by, or an id? It predicts the "
-            "target, so keep it with --use or leave it out with --drop"
-        )
-    return ordered or distinct >= (0.9 if serial else 1)
 
 
 def _holds_codes(table: Table, column: int) -> bool:
@@ -161,7 +101,7 @@ def choose_features(
 
     `predicts` says whether numbers go with the target. It decides only whether to ask.
     """
-    rows, wordy, counters = len(table), set(table.wordy), _may_count_rows(table)
+    rows, wordy, counters = len(table), set(table.wordy), may_count_rows(table)
     filled = np.count_nonzero(table.kinds, 0).tolist()
     features: dict[int, Feature] = {}
     left_out: dict[str, list[str]] = {}
@@ -181,11 +121,11 @@ def choose_features(
             reason = "ids or free text" if named_as_id(name) and not wanted else None
             feature = None if reason else as_number(table, column)
         elif column in counters and not wanted:
-            is_id = _identifies_rows(name, table.numbers[:, column], *counters[column], predicts)
+            is_id = identifies_rows(name, table.numbers[:, column], *counters[column], predicts)
             reason = "ids or row numbers" if is_id else None
         elif not wanted and not name and column == 0:
             reason = "ids or row numbers"
-        elif not wanted and len(table.names) <= _NARROW and _holds_codes(table, column):
+        elif not wanted and len(table.names) <= NARROW and _holds_codes(table, column):
             feature = None
         if feature is None and not reason:
             feature = _as_categories(table, column, wanted)
@@ -212,13 +152,13 @@ def _as_categories(table: Table, column: int, wanted: bool) -> Feature | None:
     return Feature(name, ("", *levels) if ticks else tuple(levels))
 
 
-def needs_float64(x: np.ndarray, names: Callable[[int], str]) -> bool:
+def needs_float64(x: np.ndarray, names: list[str]) -> bool:
     """Whether float32 would flatten a column, such as times, that lies far from 0."""
     if x.dtype.itemsize < 4 or x.dtype == np.float32 or not x.size:
         return False
     low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
     if len(huge := np.flatnonzero(np.fmax(-low, high) > np.finfo(np.float32).max)):
-        raise ValueError(f"{names(huge[0])!r} holds a number that is too large for float32")
+        raise ValueError(f"{names[huge[0]]!r} holds a number that is too large for float32")
     return bool(((low < high) & (np.abs(low) > 2**16 * (high - low))).any())
 
 
@@ -235,10 +175,10 @@ def encode(
     found = [each for each in zip(features, columns, starts, strict=False) if each[1] is not None]
     numeric = [(column, start) for each, column, start in found if each.categories is None]
     sources, places = np.array(numeric, int).reshape(-1, 2).T
-    for block in (sources[each] for each in _blocks(len(sources), len(table))):
-        exact |= needs_float64(table.numbers[:, block], lambda at, b=block: table.names[b[at]])  # type: ignore[misc]
+    for block in (sources[each] for each in blocks(len(sources), len(table))):
+        exact |= needs_float64(table.numbers[:, block], [table.names[each] for each in block])
     x = np.full((len(table), starts[-1]), np.nan, float if exact else np.float32)
-    for rows in _blocks(*table.numbers.shape):
+    for rows in blocks(*table.numbers.shape):
         x[rows, places] = table.numbers[rows].take(sources, 1)
     for feature, column, start in found:
         assert column is not None

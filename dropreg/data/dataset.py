@@ -4,20 +4,25 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress, zip_longest
+from itertools import compress
 
 import numpy as np
-import pandas as pd
 
-from dropreg.data import groups as grouping
-from dropreg.data.cells import LIMIT, WORD, Dialect, fold, some, tidy
-from dropreg.data.columns import Feature, choose_features, encode, needs_float64
+from dropreg.data.cells import Dialect, fold, some, tidy
+from dropreg.data.choosing import (
+    Choices,
+    choose_columns,
+    choose_groups,
+    describe_cells,
+    from_matrix,
+)
+from dropreg.data.columns import Feature, encode
 from dropreg.data.labels import NoCommonIdError, id_columns, join, open_labels, sample_ids
 from dropreg.data.layout import check_header
-from dropreg.data.plink import MISSING_GENOTYPE, Matrix
+from dropreg.data.plink import MISSING_GENOTYPE
 from dropreg.data.sources import PathLike, Source, open_source
 from dropreg.data.table import Table
-from dropreg.data.targets import Target, read_target
+from dropreg.data.targets import read_target
 from dropreg.data.turning import SAMPLE_ID, turned
 
 Words = str | Sequence[str]
@@ -174,19 +179,22 @@ def read(
     if not outcome.classes:
         notes += describe_cells(described.rows(outcome.known), {column: Feature(target)})
 
-    choices = _Choices(target, groups, as_tuple(drop), as_tuple(use), as_tuple(categorical))
+    choices = Choices(target, groups, as_tuple(drop), as_tuple(use), as_tuple(categorical))
+    for name in choices.use:
+        if not described.find(name):
+            table.column(name, "column")
     ids = {*joined, *(table.find(id_column) if id_column else ())}
     whole, table = table, table.rows(kept)
     other = None if labels is None else described.rows(outcome.known)
     matrix = opened.matrix
     if matrix and not kept.all():
         matrix = matrix._replace(values=matrix.values[kept])
-    codes, more_ids = _find_groups(table, other, matrix, outcome, choices, ids, notes)
+    codes, more_ids = choose_groups(table, other, matrix, outcome, choices, ids, notes)
     if matrix:
-        (x, features), used = _from_matrix(matrix, choices.drop, notes), table.find(target)
+        (x, features), used = from_matrix(matrix, choices.drop, notes), table.find(target)
     else:
         truth = (other or table).text(column)
-        chosen = _choose(table, outcome, truth, choices, ids, more_ids, notes)
+        chosen = choose_columns(table, outcome, truth, choices, ids, more_ids, notes)
         features, used = list(chosen.values()), [*chosen, *table.find(target)]
         x = encode(table, features, list(chosen))
     if not features:
@@ -203,127 +211,3 @@ def read(
         *(tidy(os.path.basename(source)), tidy(target), notes),
         *(list(compress(names, kept)), dialect._replace(decimal=None)),
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Choices:
-    """The names of columns that the user gave."""
-
-    target: str
-    groups: str | None
-    drop: tuple[str, ...]
-    use: tuple[str, ...]
-    categorical: tuple[str, ...]
-
-
-def _places(table: Table, *names: str | None) -> set[int]:
-    return {place for name in names if name for place in table.find(name)}
-
-
-def _find_groups(
-    table: Table,
-    labels: Table | None,
-    matrix: Matrix | None,
-    outcome: Target,
-    choices: _Choices,
-    ids: set[int],
-    notes: list[str],
-) -> tuple[np.ndarray | None, set[int]]:
-    """Each row's group, and the columns that turned out to be ids."""
-    tables, given = [table] if labels is None else [table, labels], None
-    if choices.groups:
-        home = next((each for each in tables if each.find(choices.groups)), table)
-        texts = grouping.folded(home, home.column(choices.groups, "groups column"))
-        if not all(texts):
-            raise ValueError(f"the groups column {choices.groups!r} has empty cells; fill them in")
-        given = grouping.Column.of(choices.groups, None, texts, True)
-    settled = choices.target, choices.groups, *choices.use, *choices.categorical
-    unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
-    for each in tables:
-        is_data = each is table and not matrix
-        # PLINK's other ids recur only as numbers within each family.
-        skip = _places(each, *settled, *("IID", "PAT", "MAT") * bool(_places(each, "FID", "#FID")))
-        columns += grouping.recurring(each, skip, unused if is_data else range(len(each.names)))
-    values = matrix.values if matrix else table.numbers
-    hidden = [] if matrix else [*unused, *table.annotations, *_places(table, choices.target)]
-    features = np.setdiff1d(np.arange(values.shape[1]), hidden)
-    found = grouping.find_groups(columns, given, outcome, values, features)
-    if found.codes is not None:
-        notes.append(
-            f"rows that share their {' or '.join(map(repr, found.names))} stay in the same fold "
-            f"({found.codes.max() + 1} groups)"
-        )
-    return found.codes, found.ids
-
-
-def _from_matrix(
-    matrix: Matrix, drop: Sequence[str], notes: list[str]
-) -> tuple[np.ndarray, list[Feature]]:
-    x = matrix.values
-    if x.dtype != np.int8 and not needs_float64(x, matrix.names.__getitem__):
-        x = x.astype(np.float32, copy=False)
-    elif x.dtype != np.int8:
-        x = x.astype(float, copy=False)
-    pairs = zip_longest(matrix.names, matrix.alleles or ())
-    features = [Feature(name, None, alleles) for name, alleles in pairs]
-    if not drop:
-        return x, features
-    if unknown := set(drop) - set(matrix.names):
-        raise ValueError(f"unknown column to drop {some(sorted(unknown))}")
-    kept = np.flatnonzero(~np.isin(matrix.names, drop))
-    notes.append(f"left out as asked: {some(drop)}")
-    return x[:, kept], [features[column] for column in kept]
-
-
-def _choose(
-    table: Table,
-    outcome: Target,
-    truth: np.ndarray,
-    choices: _Choices,
-    ids: set[int],
-    more_ids: set[int],
-    notes: list[str],
-) -> dict[int, Feature]:
-    """`truth` is the target as it was written."""
-    skip = ids | more_ids | _places(table, choices.target, choices.groups)
-    for name in choices.drop:
-        skip.update(table.find(name) or [table.column(name, "column to drop")])
-    use, categorical = _places(table, *choices.use), _places(table, *choices.categorical)
-    for name in choices.categorical:
-        table.column(name, "column")
-    chosen, left_out = choose_features(table, skip, use, categorical, outcome.goes_with)
-    left_out.setdefault("ids", []).extend(table.names[column] for column in sorted(more_ids))
-    for column in set(table.wordy[:100]).intersection(chosen).difference(use):
-        if (table.text(column) == truth).all():
-            left_out.setdefault("copies of the target", []).append(chosen.pop(column).name)
-        elif 0 < len(chosen[column].categories or ()) <= len(table) / 10 and grouping.is_pure(
-            pd.factorize(table.text(column))[0], outcome.y
-        ):
-            notes.append(
-                f"{chosen[column].name!r} alone gives every row's target; if it records the "
-                "outcome, leave it out with --drop"
-            )
-    notes += [f"left out as {why}: {some(names)}" for why, names in left_out.items() if names]
-    if encoded := [feature.name for feature in chosen.values() if feature.categories]:
-        notes.append(f"encoded as categories: {some(encoded)}")
-    notes += describe_cells(table, chosen)
-    return chosen
-
-
-def describe_cells(table: Table, features: dict[int, Feature]) -> list[str]:
-    """Notes on the cells of numeric features that are not plain numbers."""
-    found: dict[str, Counter[str]] = {}
-    for column in filter(features.__contains__, table.wordy):
-        kinds, marks = table.kinds[:, column], features[column].marks or ()
-        rows = np.flatnonzero(np.isin(kinds, [LIMIT, WORD]) & (not features[column].categories))
-        for kind, word in zip(kinds[rows], table.spell(rows, column), strict=True):
-            what = (
-                "cells are taken at their limit"
-                if kind == LIMIT
-                else "stray cells count as missing"
-            )
-            what = (
-                "cells lie off their scale, and get an indicator" if fold(word) in marks else what
-            )
-            found.setdefault(what, Counter())[word] += 1
-    return [f"{words.total()} {what}: {some(words)}" for what, words in found.items()]

@@ -9,6 +9,7 @@ from bs4.dammit import UnicodeDammit
 MAX_BYTES, MAX_CELLS, MAX_COLUMNS = 2**30, 2**28, 2**21
 # Beyond the first size, a compressed file may grow so many times. Sparse counts grow about 50.
 _ANY_FILE, _MOST_GROWTH = 2**26, 200
+_BLOCK_CELLS = 2**21
 
 
 def check_size(path: Path, size: int) -> None:
@@ -27,6 +28,12 @@ def check_shape(rows: int, columns: int) -> None:
         raise ValueError(f"it has more than {MAX_COLUMNS:,} columns, the limit")
     if rows * columns > MAX_CELLS:
         raise ValueError(f"it has more than {MAX_CELLS:,} cells, the limit")
+
+
+def blocks(length: int, other: int) -> list[slice]:
+    """Along one axis of a table, so that no copy of a part is large."""
+    size = max(_BLOCK_CELLS // max(other, 1), 1)
+    return [slice(start, start + size) for start in range(0, length, size)]
 
 
 def read_text(path: Path) -> str:

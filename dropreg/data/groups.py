@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from dropreg.data.cells import MISSING, WORD
-from dropreg.data.columns import is_free_text, whole_columns
+from dropreg.data.columns import is_free_text
+from dropreg.data.ids import named_as_id, named_as_person, whole_columns
 from dropreg.data.levels import loose
-from dropreg.data.names import named_as_id, named_as_person
 from dropreg.data.table import Table
 from dropreg.data.targets import Target
 from dropreg.data.turning import SAMPLE_ID

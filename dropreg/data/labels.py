@@ -10,9 +10,9 @@ import numpy as np
 from dropreg.data.cells import WORD, Dialect, fold, some
 from dropreg.data.delimited import read_delimited
 from dropreg.data.files import read_text
+from dropreg.data.ids import named_as_id, named_as_serial
 from dropreg.data.layout import check_header
 from dropreg.data.levels import find_levels, loose
-from dropreg.data.names import named_as_id, named_as_serial
 from dropreg.data.plink import without_codes
 from dropreg.data.sources import PathLike, open_source
 from dropreg.data.table import Table

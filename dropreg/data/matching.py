@@ -10,10 +10,10 @@ import numpy as np
 
 from dropreg.data.alleles import Count, compare_alleles, in_doubt
 from dropreg.data.cells import MISSING, WORD, Dialect, fold, some, tidy
+from dropreg.data.choosing import describe_cells
 from dropreg.data.columns import Feature, encode
 from dropreg.data.dataset import (
     count_missing,
-    describe_cells,
     missing_code,
     without_repeated_headers,
 )

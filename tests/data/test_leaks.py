@@ -106,6 +106,14 @@ def test_ids_in_merged_cells_with_padding_or_of_only_four_patients(tmp_path):
         dropreg.train(data)
 
 
+def test_a_code_for_the_target_is_pointed_out(tmp_path):
+    frame, _ = visits(0)
+    frame.assign(code=1 + frame["dx"]).to_csv(tmp_path / "data.csv", index=False)
+    assert "'code' alone gives every row's target" in repr(
+        dropreg.read(tmp_path / "data.csv", "dx")
+    )
+
+
 def test_a_panel_keeps_its_time_and_groups_its_subjects(tmp_path):
     rng, subject, day = np.random.default_rng(0), np.repeat(np.arange(18), 10), np.arange(180) % 10
     reaction = 30 * rng.normal(size=18)[subject] + 5 * day + 5 * rng.normal(size=180)

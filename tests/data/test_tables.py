@@ -193,6 +193,7 @@ def test_labels_join_on_ids_and_never_on_position(in_rows, tmp_path):
     [
         (CLEAN, {"target": "Klass"}, "unknown target 'Klass'; did you mean 'Class'"),
         (CLEAN.replace("ill", "well"), {}, "at least two classes"),
+        (CLEAN, {"use": "incme"}, "did you mean 'income'"),
         (CLEAN, {"id_column": "who"}, "unknown id column"),
         (CLEAN[:-12], {}, "truncated"),
         (gzip.compress(CLEAN.encode())[:-30], {"name": "a.csv.gz"}, "truncated"),

@@ -212,10 +212,11 @@ def test_keras(kind):
     model = keras.Model(given, layers.Dense(3, "softmax")(2 * layers.Flatten()(hidden)))
     x, before = normal(1, 4, 8), [np.array(v) for v in model.variables]
     net = dropreg.from_keras(model, loss="cross_entropy")
-    assert {site.split("#")[0] for site in net.sites(x)} == set("ab" if kind == "dense" else "a")
-    np.testing.assert_allclose(net(x), model(x), atol=1e-5)
+    assert {site[0] for site in net.sites(x)} == set("ab" if kind == "dense" else "a")
+    outputs = net(x)
     assert all(np.array_equal(now, then) for now, then in zip(model.variables, before, strict=True))
     assert not any("call" in vars(layer) for layer in model.layers)
+    np.testing.assert_allclose(outputs, model(x), atol=1e-5)
 
     for layer in model.layers:
         layer.trainable = False  # which freezes batch norm
