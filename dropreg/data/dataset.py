@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
 
 import numpy as np
 
@@ -52,7 +51,7 @@ class Dataset:
     source: str
     target: str
     notes: list[str]
-    ids: list[str] = dataclasses.field(default_factory=list)
+    ids: np.ndarray | None = None
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
 
     @property
@@ -147,9 +146,9 @@ def read(
         raise ValueError("name the column to predict with --target")
     table, notes = _upright(opened, target, labels is not None, features_in_rows), list[str]()
 
-    rows = np.arange(len(table))
     if labels is None:
-        described, column, joined = table, table.column(target, "target"), []
+        described, column = table, table.column(target, "target")
+        kept, joined = np.ones(len(table), bool), []
     else:
         described, column = open_labels(labels, target, table, dialect)
         try:
@@ -168,12 +167,12 @@ def read(
                 f"({some(unmatched)}); --drop-unmatched leaves them out"
             )
         notes.append(f"labels joined on {table.names[found.column]!r}")
-        rows, joined = np.flatnonzero(found.places >= 0), [found.column]
-        described = described.rows(found.places[rows])
+        kept, joined = found.places >= 0, [found.column]
+        described = described.rows(found.places[kept])
     if id_column and not described.find(id_column):
         table.column(id_column, "id column")
     outcome = read_target(described, column, task)
-    kept = np.isin(np.arange(len(table)), rows[outcome.known])
+    kept[kept] = outcome.known
     if not kept.all():
         notes.append(f"left out {np.count_nonzero(~kept)} rows without a label")
     if not outcome.classes:
@@ -193,7 +192,7 @@ def read(
     if matrix:
         (x, features), used = from_matrix(matrix, choices.drop, notes), table.find(target)
     else:
-        truth = (other or table).text(column)
+        truth = (other or table).spelled(column)
         chosen = choose_columns(table, outcome, truth, choices, ids, more_ids, notes)
         features, used = list(chosen.values()), [*chosen, *table.find(target)]
         x = encode(table, features, list(chosen))
@@ -209,5 +208,5 @@ def read(
     return Dataset(
         *(x, outcome.y, outcome.classes, features, codes),
         *(tidy(os.path.basename(source)), tidy(target), notes),
-        *(list(compress(names, kept)), dialect._replace(decimal=None)),
+        *(names[kept], dialect._replace(decimal=None)),
     )

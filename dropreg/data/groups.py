@@ -47,7 +47,7 @@ class Column(NamedTuple):
     @staticmethod
     def of(name: str, place: int | None, cells: np.ndarray, named: bool) -> "Column":
         blank = cells == "" if cells.dtype == object else np.isnan(cells)
-        codes = np.full(len(cells), -1)
+        codes = np.full(len(cells), -1, np.int32)
         codes[~blank], values = pd.factorize(cells[~blank], sort=True)
         codes[codes < 0] = len(values) + np.arange(np.count_nonzero(codes < 0))
         return Column(name, place, codes, values, named)
@@ -89,7 +89,8 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
         name, named = table.names[place], named_as_id(table.names[place])
         is_feature = place not in unused and place not in table.annotations and not named
         if place in whole and not named and place not in table.nominal:
-            yield Column.of(name, place if is_feature else None, table.numbers[:, place], False)
+            if len(pd.unique(numbers := table.numbers[:, place])) >= _FEWEST:
+                yield Column.of(name, place if is_feature else None, numbers, False)
         elif named or place in table.nominal or (place in wordy and _is_text(table, place)):
             if len(set(table.text(place))) < len(table):
                 column = Column.of(name, None, texts := folded(table, place), named)
@@ -246,8 +247,8 @@ def find_groups(
 ) -> Grouping:
     """`features` are columns of x. Beside `given` groups, other ids are found but not used."""
     profile = cache(partial(_profile, x, features, target))
-    groups = np.arange(len(target.y)) if given is None else given.codes
-    names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups))
+    groups = np.arange(len(target.y), dtype=np.int32) if given is None else given.codes
+    names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups), dtype=np.int32)
     for column in sorted(columns, key=lambda c: (not c.named, c.numeric, -len(c.values))):
         count = column.codes.max() + 1
         if count == len(groups) or count < 3 or not len(column.values):
@@ -272,5 +273,5 @@ def find_groups(
                     )
             elif merged.max() < groups.max():
                 groups, names = merged, [*names, column.name]
-                rows = np.unique(groups, return_index=True)[1]
+                rows = np.unique(groups, return_index=True)[1].astype(np.int32)
     return Grouping(groups if names else None, [*dict.fromkeys(names)], ids)

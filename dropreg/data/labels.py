@@ -102,13 +102,13 @@ def _families(table: Table, column: int) -> np.ndarray | None:
     return None if set(families) <= {"0", ""} else families
 
 
-def sample_ids(table: Table, columns: list[int]) -> list[str]:
+def sample_ids(table: Table, columns: list[int]) -> np.ndarray:
     """From the one of these columns that tells most rows apart, or else the rows' numbers."""
     if not columns:
-        return list(map(str, range(1, len(table) + 1)))
+        return np.arange(1, len(table) + 1)
     column = max(columns, key=lambda column: len(set(table.text(column))))
     ids, families = table.spelled(column), _families(table, column)
-    return (ids if families is None or len(set(ids)) == len(ids) else families + " " + ids).tolist()
+    return ids if families is None or len(set(ids)) == len(ids) else families + " " + ids
 
 
 def _matches(table: Table, ours: int, labels: Table, theirs: int) -> list[list[int]]:
@@ -145,7 +145,7 @@ def join(table: Table, labels: Table, target: int, id_name: str | None) -> Join:
         found.append(((shared > 0, not positional, shared, same_name), ours, matches))
     if not found or not (top := max(score for score, *_ in found))[0]:
         examples = [labels.text(column)[0] for column in their_ids]
-        repeats = own_ids and sample_ids(table, own_ids[:1]) != table.spelled(own_ids[0]).tolist()
+        repeats = own_ids and any(sample_ids(table, own_ids[:1]) != table.spelled(own_ids[0]))
         raise NoCommonIdError(
             f"no sample id in the data matches one in the labels (such as [{some(examples)}]); "
             "labels are joined on ids, never by position, and "

@@ -53,7 +53,7 @@ def written_levels(table: Table, column: int) -> np.ndarray:
         table.kinds[:, column] == MISSING,
         table.dialect,
     )
-    others, levels = set(spelled[~missing]), set(dialect.not_missing)
+    others, levels = set(spelled) - set(spelled[missing]), set(dialect.not_missing)
     for marker in set(spelled[missing]) - {*dialect.missing, *levels}:
         if marker in ("-", "--") and any(map(_SIGNS.fullmatch, others)):
             levels.add(marker)
@@ -64,7 +64,11 @@ def written_levels(table: Table, column: int) -> np.ndarray:
                 f"is {marker!r} in {table.names[column]!r} a value, like {like[0]!r}? Say so with "
                 f"--not-missing {marker}, or else give --missing {marker}"
             )
-    return np.where(missing & ~np.isin(spelled, list(levels)), "", spelled)
+    return (
+        np.where(missing & ~np.isin(spelled, list(levels)), "", spelled)
+        if levels
+        else table.text(column)
+    )
 
 
 def find_levels(

@@ -237,4 +237,4 @@ def read_matching(
     if missing := count_missing(x):
         notes.append(f"{missing} missing, stray or unknown values got their training mean")
     ids = [column for column in id_columns(table, id_column) if column not in used]
-    return Samples(x, sample_ids(table, ids), notes, table)
+    return Samples(x, list(map(str, sample_ids(table, ids))), notes, table)

@@ -76,11 +76,14 @@ class Table:
     @cached_property
     def spelled(self) -> Callable[[int], np.ndarray]:
         """From a column to the text of its cells."""
-        return lru_cache(16)(partial(self.spell, np.arange(len(self))))
+        return lru_cache(16)(partial(self.spell, np.arange(len(self), dtype=np.int32)))
 
     def text(self, column: int) -> np.ndarray:
         """Likewise, with "" for missing cells."""
-        return np.where(self.kinds[:, column] == MISSING, "", self.spelled(column))
+        missing = self.kinds[:, column] == MISSING
+        return (
+            np.where(missing, "", self.spelled(column)) if missing.any() else self.spelled(column)
+        )
 
     def rows(self, which: np.ndarray) -> "Table":
         if which.dtype == bool and which.all():
@@ -179,10 +182,10 @@ def from_blocks(
         if not np.ndim(rows):
             index = np.searchsorted(starts, rows, "right") - 1
             return blocks[index].spell(rows - starts[index], columns)
-        found, owners = np.empty(len(rows), object), np.searchsorted(starts, rows, "right") - 1
-        for index in np.flatnonzero(np.bincount(owners)):
-            own = owners == index
-            found[own] = blocks[index].spell(rows[own] - starts[index], columns)
+        found = np.empty(len(rows), object)
+        for block, start, end in zip(blocks, starts, starts[1:], strict=False):
+            if (own := (start <= rows) & (rows < end)).any():
+                found[own] = block.spell(rows[own] - start, columns)
         return found
 
     return Table(list(map(tidy, names)), numbers, kinds, spell, dialect)

@@ -1,5 +1,7 @@
 """Holding new values against the ranges that a model was trained on."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dropreg.data.cells import some
@@ -19,7 +21,9 @@ def _usual(model: Predictor) -> np.ndarray | None:
     return np.where(usual[0] < usual[1], usual, np.nan)
 
 
-def wild_cells(model: Predictor, x: np.ndarray, ids: list[str]) -> list[str]:
+def wild_cells(
+    model: Predictor, x: np.ndarray, ids: Sequence[str] | np.ndarray | None
+) -> list[str]:
     """A note on the cells that the model pulls in, the wildest first."""
     if (usual := _usual(model)) is None:
         return []
@@ -27,9 +31,9 @@ def wild_cells(model: Predictor, x: np.ndarray, ids: list[str]) -> list[str]:
     rows, columns = np.nonzero((x < lowest) | (x > highest))
     low, high = usual[:, columns]
     worst = np.argsort(-np.abs(x[rows, columns] - (low + high) / 2) / (high - low))[:5]
-    names = model.inputs
+    names, samples = model.inputs, range(1, len(x) + 1) if ids is None else ids
     cells = [
-        f"{names[column]!r} is {x[row, column]:g} in sample {ids[row] if ids else row + 1!r}"
+        f"{names[column]!r} is {x[row, column]:g} in sample {str(samples[row])!r}"
         for row, column in zip(rows[worst], columns[worst], strict=True)
     ]
     more = f", and {len(rows) - 5} more" if len(rows) > 5 else ""

@@ -109,7 +109,8 @@ class Study:
     @property
     def out_of_fold(self) -> pd.DataFrame:
         """Each row's held-out prediction, beside the truth."""
-        scoring, ids = self.model.scoring, self.data.ids or range(1, len(self.fold) + 1)
+        scoring, ids = self.model.scoring, self.data.ids
+        ids = np.arange(1, len(self.fold) + 1) if ids is None else ids
         known = {"id": ids, "fold": self.fold + 1, "true": scoring.spell(self.data.y)}
         return pd.DataFrame(known | scoring.columns(self.logits))
 

@@ -127,7 +127,7 @@ def test_phenotype_files_join_on_both_ids_and_have_plinks_codes(header, bed):
         header + rows.replace(" ", "\t" if "\t" in header else " ")
     )
     data = dropreg.read(bed, "status", labels=labels)
-    assert (data.ids, data.y.tolist(), data.classes) == (["1 2", "2 1"], [1, 0], ["1", "2"])
+    assert (list(data.ids), data.y.tolist(), data.classes) == (["1 2", "2 1"], [1, 0], ["1", "2"])
     assert dropreg.read(bed, "status", labels=labels, not_missing="0").classes == ["0", "1", "2"]
     labels.write_text("IID,status\n1,case\n2,control\n")
     with pytest.raises(ValueError, match="both FID and IID"):

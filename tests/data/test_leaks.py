@@ -224,7 +224,7 @@ def test_only_the_table_of_a_geo_series_is_features(name, tmp_path):
         dropreg.read(path, "y", labels=labels, features_in_rows=True),
     ):
         np.testing.assert_array_equal(data.x, frame.drop(columns="dx").to_numpy("f"))
-        assert (data.y.tolist(), data.ids) == (frame["dx"].tolist(), ids)
+        assert (data.y.tolist(), list(data.ids)) == (frame["dx"].tolist(), ids)
         assert_grouped(data, person)
 
 
