@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -118,7 +119,8 @@ class _Environment(torchax.tensor.Environment):
         fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with self, torch.no_grad():
+            with self, torch.no_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Explicitly requested dtype .*int64")
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
