@@ -108,15 +108,14 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
 
 def relatives(table: Table) -> Iterator[Column]:
     """In a PLINK file, a parent's id ties people together even where family ids do not."""
-    if table.names[:4] == ["FID", "IID", "PAT", "MAT"] and len(set(ids := table.text(1))) == len(
-        ids
-    ):
-        for place in (2, 3):
-            if (table.kinds[:, place] != MISSING).any():
-                parents = table.text(place)
-                own = Column.of("", None, np.where(np.isin(ids, parents), ids, parents), True)
-                tied = _merged(own.codes, Column.of("", None, parents, True).codes)
-                yield Column(table.names[place], None, tied, ids, True)
+    if table.names[:4] != ["FID", "IID", "PAT", "MAT"] or len(set(table.text(1))) < len(table):
+        return
+    ids = table.text(1)
+    for place in (2, 3):
+        if any(parents := table.text(place)):
+            own = Column.of("", None, np.where(pd.Index(ids).isin(parents), ids, parents), True)
+            tied = _merged(own.codes, Column.of("", None, parents, True).codes)
+            yield Column(table.names[place], None, tied, ids, True)
 
 
 def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -148,10 +147,9 @@ def _likeness(
     steps = rng.choice([-1, 1], len(own)) if ordered else rng.integers(1, len(sizes), len(own))
     other = np.where(ordered & ((own + steps) % len(sizes) != own + steps), -steps, steps)
     other = (own + other) % len(sizes)
+    first = values[rows[order[places]]].astype(np.float32)
     near, far, anywhere = (
-        (counted * (values[rows[order[places]]].astype("f") - values[rows[order[each]]]) ** 2).sum(
-            1
-        )
+        (counted * (first - values[rows[order[each]]]) ** 2).sum(1)
         for each in (same, starts[other] + rng.integers(sizes[other]), rng.permutation(places))
     )
     counts = np.bincount(own)
@@ -221,7 +219,8 @@ def _judge(
             return None
         if size < 1.5 or not (in_runs or dense or pure or balanced or values[0] >= 1000):
             return "alike" if pure or by_features > 0.7 else None
-        evident = size <= _LARGE
+        # Equal counts alone could as well be those of a designed experiment.
+        evident, strong = size <= _LARGE and bool(weak or strong or in_runs), strong or not weak
     else:
         serial = len({re.sub(r"\d+", "0", value) for value in values}) == 1
         tagged = serial and column.place is not None and re.fullmatch(r"[a-z]+\W?\d+", values[0])

@@ -12,11 +12,7 @@ from dropreg.data.alleles import Count, compare_alleles, in_doubt
 from dropreg.data.cells import MISSING, WORD, Dialect, fold, some, tidy
 from dropreg.data.choosing import describe_cells
 from dropreg.data.columns import Feature, encode
-from dropreg.data.dataset import (
-    count_missing,
-    missing_code,
-    without_repeated_headers,
-)
+from dropreg.data.dataset import count_missing, missing_code, without_repeated_headers
 from dropreg.data.labels import id_columns, join, open_labels, sample_ids
 from dropreg.data.levels import match_levels
 from dropreg.data.plink import Matrix
@@ -87,11 +83,11 @@ def _locate(
     for at, (feature, places) in enumerate(zip(features, found, strict=True)):
         if len(places) == 1 == claims[places[0]] or not places:
             continue
-        if feature.alleles:  # the alleles of one position may each have a row
-            found[at] = [place for place in places if {*alleles[place]} == {*feature.alleles}]
-        elif first_format and len(places) == claims[places[0]]:  # these went by their order
+        if first_format and len(places) == claims[places[0]]:  # these went by their order
             found[at] = [places[seen[feature.name]]]
             seen[feature.name] += 1
+        elif feature.alleles:  # the alleles of one position may each have a row
+            found[at] = [place for place in places if {*alleles[place]} == {*feature.alleles}]
         elif len(places) == 1 and names[places[0]] != feature.name:
             found[at] = []
     claims = Counter(place for places in found for place in places)
@@ -226,15 +222,12 @@ def read_matching(
         raise ValueError(f"{os.fspath(source)} has no rows")
 
     if matrix:
-        x, used = (
-            _from_matrix(matrix, features, columns, notes, allow_missing, same_strand, means),
-            set(),
-        )
+        x = _from_matrix(matrix, features, columns, notes, allow_missing, same_strand, means)
     else:
-        x, used = _from_table(table, features, columns, notes, exact), set(columns)
+        x = _from_table(table, features, columns, notes, exact)
         if not (allow_missing or dialect.first_format):
             _check_filled(table, features, columns)
     if missing := count_missing(x):
         notes.append(f"{missing} missing, stray or unknown values got their training mean")
-    ids = [column for column in id_columns(table, id_column) if column not in used]
+    ids = [column for column in id_columns(table, id_column) if matrix or column not in columns]
     return Samples(x, list(map(str, sample_ids(table, ids))), notes, table)

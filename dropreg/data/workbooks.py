@@ -29,11 +29,13 @@ def _check_extent(path: Path) -> None:
     files.check_size(path, unpacked_size(path))
     with zipfile.ZipFile(path) as archive:
         for name in filter(re.compile(r"xl/worksheets/[^/]+\.xml").fullmatch, archive.namelist()):
-            sheet = archive.read(name)
             # The last cell of each row that has a value.
-            ends = (sheet.rfind(b"<v>", 0, row.start()) for row in re.finditer(b"</row>", sheet))
-            starts = {sheet.rfind(b"<c ", 0, end) for end in set(ends) if end > 0}
-            places = (re.match(rb'<c r="([A-Z]+)(\d+)', sheet[at : at + 24]) for at in starts)
+            lasts = (
+                row[row.rfind(b"<c ", 0, end) : end]
+                for row in archive.read(name).split(b"</row>")
+                if (end := max(row.rfind(b"<v>"), row.rfind(b"<is>"))) > 0
+            )
+            places = (re.match(rb'<c r="([A-Z]{1,3})(\d{1,9})', cell) for cell in lasts)
             corners = [
                 (int(place[2]), sum(26**i * (c - 64) for i, c in enumerate(place[1][::-1])))
                 for place in places

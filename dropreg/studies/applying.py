@@ -118,7 +118,7 @@ def predict(
     key = jax.random.key(check_count("seed", seed, 0))
     fitted, samples = _samples(model, source, **options)
     scoring, scores, scored = model.scoring, None, 0
-    outputs = scoring.outputs(np.asarray(fitted.logits(samples.x)))
+    outputs = scoring.outputs(fitted.host_logits(samples.x))
     try:
         truth = samples.truth(model.target, model.classes, labels, options.get("id_column"))
     except UnknownClassError as error:

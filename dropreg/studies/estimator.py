@@ -69,7 +69,7 @@ class _Estimator(BaseEstimator):
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
-        return np.asarray(self.fitted_.logits(X), float)
+        return self.fitted_.host_logits(X)
 
     def _coefficients(self) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self)

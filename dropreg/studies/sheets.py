@@ -14,4 +14,5 @@ def write_csv(frame: pd.DataFrame, destination: Any) -> None:
         column: ["'" + cell if _FORMULA.match(cell) else cell for cell in cells]
         for column, cells in frame.select_dtypes(exclude="number").items()
     }
-    frame.assign(**texts).to_csv(destination, index=False, float_format="%.8g", lineterminator="\n")
+    digits = "%.12g" if "prediction" in frame else "%.8g"
+    frame.assign(**texts).to_csv(destination, index=False, float_format=digits, lineterminator="\n")

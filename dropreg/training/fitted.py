@@ -128,6 +128,13 @@ class Fitted:
         """The last layer's pre-activations, (n, k)."""
         return self._forward("logits", x)
 
+    def host_logits(self, x: ArrayLike) -> np.ndarray:
+        """Likewise in NumPy's float64, in which a large bias costs no digits."""
+        kernel, bias = (self.variables["params"][OUTPUT][name] for name in ("kernel", "bias"))
+        if bias.dtype == kernel.dtype:
+            return np.asarray(self.logits(x), float)
+        return np.asarray(self._forward("features", x), float) @ kernel + bias
+
     def outputs(self, x: ArrayLike) -> Array:
         """The last layer's activations, (n, k): probabilities, or regression values."""
         return self.model.objective.phi.value(self.logits(x))

@@ -42,7 +42,9 @@ class Unit(NamedTuple):
         if self == Unit():
             return variables
         kernel, bias = (variables["params"][OUTPUT][name] for name in ("kernel", "bias"))
-        layer = {"kernel": kernel * self.size, "bias": self.restore(bias).astype(bias.dtype)}
+        # float32 would round away the spread of a target, such as a time, that lies far from 0.
+        dtype = float if abs(self.offset) > 2**12 * self.size else bias.dtype
+        layer = {"kernel": kernel * self.size, "bias": self.restore(bias).astype(dtype)}
         return variables | {"params": variables["params"] | {OUTPUT: layer}}
 
 

@@ -142,6 +142,11 @@ def tame_range(usual: np.ndarray) -> np.ndarray:
     return usual + _WILD * np.outer([-1, 1], high - low)
 
 
+def _trimmed(ordered: np.ndarray, last: np.ndarray, below: Any, above: Any) -> np.ndarray:
+    """The ends of sorted rows, without so many values at each."""
+    return np.nan_to_num(ordered[np.arange(len(last)), np.stack([below, last - above])])
+
+
 class Fenced(Standardize):
     """Also pulls in wild cells, such as a slipped decimal point. Missing entries must be NaN.
 
@@ -156,11 +161,7 @@ class Fenced(Standardize):
             ordered = np.ascontiguousarray(x[rows, columns].T, dtype)
             ordered.sort()
             last = np.maximum(len(rows) - 1 - np.isnan(ordered).sum(1), 0)
-
-            def trimmed(
-                below: Any, above: Any, ordered: Any = ordered, last: Any = last
-            ) -> np.ndarray:
-                return np.nan_to_num(ordered[np.arange(len(last)), np.stack([below, last - above])])
+            trimmed = partial(_trimmed, ordered, last)
 
             few = np.minimum(np.maximum(last // 100, 2), last // 10)
             usual = trimmed(few, few)

@@ -106,6 +106,14 @@ def test_ids_in_merged_cells_with_padding_or_of_only_four_patients(tmp_path):
         dropreg.train(data)
 
 
+def test_a_grid_of_doses_that_decides_the_target_is_a_question(tmp_path):
+    frame, dose = visits(0, signature=0)[0], 10 + np.arange(90) % 15
+    frame.assign(dose=dose, dx=dose > 16).to_csv(path := tmp_path / "data.csv", index=False)
+    with pytest.raises(ValueError, match="is 'dose' an id"):
+        dropreg.read(path, "dx")
+    np.testing.assert_array_equal(dropreg.read(path, "dx", use="dose").x[:, -1], dose)
+
+
 def test_a_code_for_the_target_is_pointed_out(tmp_path):
     frame, _ = visits(0)
     frame.assign(code=1 + frame["dx"]).to_csv(tmp_path / "data.csv", index=False)

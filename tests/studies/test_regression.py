@@ -90,6 +90,17 @@ def test_networks_regress(model, least, file):
     assert dropreg.predict(study.model, file).scores.r2 > least
 
 
+def test_a_target_far_from_zero_keeps_its_digits(file, tmp_path):
+    near = dropreg.train(dropreg.read(file, "y"), folds=2)
+    expected = dropreg.predict(near.model, file).predicted
+    FRAME.assign(y=1.7e9 + Y).to_csv(file, index=False)
+    far = dropreg.train(dropreg.read(file, "y"), folds=2)
+    far.model.save(tmp_path / "model.npz")
+    assert far.scores.r2 == pytest.approx(near.scores.r2, 1e-5)
+    found = dropreg.predict(tmp_path / "model.npz", file).predicted
+    np.testing.assert_allclose(np.array(found) - 1.7e9, expected, atol=0.01)
+
+
 def test_the_interval_of_r2_covers_also_when_rows_come_in_groups():
     rng, groups, covered = np.random.default_rng(0), np.arange(300) // 5, []
     for _ in range(400):
