@@ -53,10 +53,7 @@ class _Environment(torchax.tensor.Environment):
         overrides = {
             functional.dropout: self._dropout,
             functional.scaled_dot_product_attention: partial(self._attend, attend),
-            torch.ops.aten.native_dropout.default: lambda x, p, train: (
-                self._dropout(x, p, train),
-                x,
-            ),
+            torch.ops.aten.native_dropout.default: self._dropout_with_mask,
             torch.ops.aten.bernoulli_.float: self._fill,
         }
         for operation, function in overrides.items():
@@ -86,6 +83,10 @@ class _Environment(torchax.tensor.Environment):
         units = self.t2j_iso(input)
         dropped = self.j2t_iso(jnp.where(self._mask(1 - p, units), units / (1 - p), 0))
         return input.copy_(dropped) if inplace else dropped
+
+    def _dropout_with_mask(self, input: Any, p: float, training: bool | None) -> tuple[Any, Any]:
+        dropped = self._dropout(input, p, training is not False)
+        return dropped, self.j2t_iso((self.t2j_iso(dropped) != 0) | (self.t2j_iso(input) == 0))
 
     def _attend(
         self,
