@@ -55,7 +55,8 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
         return Setting(_NETWORKS[model](outputs=outputs, loss=loss), optimizer="adam", epochs=50)
 
     # Small batches are safe when the rows can be fitted exactly, since the noise then dies out.
-    batch_size = 32 if features > rows else 256 if model == "mlp" else 1024
+    # Not so under squared loss, whose gradient has no bound: a few large rows make it diverge.
+    batch_size = 32 if features > rows and classes else 256 if model == "mlp" else 1024
     epochs = min(
         max(math.ceil(600 / math.ceil(rows / batch_size)), 30 if rows < 20_000 else 5), 200
     )
@@ -65,6 +66,10 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
     rate = (4 if classes else 0.5) / features
     if model == "mlp":
         rate = min(rate, 0.03 if classes else 0.01)
+        if features > rows and not classes:
+            # Weights of the usual size would add as much noise as the target has spread.
+            small = np.random.default_rng(0).normal(0, 0.1 / features**0.5, (features, 100))
+            options["init"] = {"params": {"hidden_0": {"kernel": small.astype(np.float32)}}}
         return Setting(models.MLP((100,), outputs, loss=loss), learning_rate=rate, **options)
     kinds = {0: models.LinearRegression, 2: models.LogisticRegression}
     kind = kinds.get(classes, models.SoftmaxRegression)

@@ -5,6 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.linear_model import RidgeCV
+from sklearn.metrics import r2_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import dropreg
 from dropreg.data.matching import read_matching
@@ -43,3 +48,12 @@ def test_the_raw_file_agrees_with_the_bed_file():
 )
 def test_shapes(name, shape):
     assert dropreg.read(DATA / name, "class").x.shape == shape
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_regression_on_unlogged_expression_is_as_good_as_ridge(model):
+    data = dropreg.read(DATA / "expression/chowdary.csv.gz", "200080_s_at")
+    study = dropreg.train(data, model)
+    ridge = make_pipeline(StandardScaler(), RidgeCV())
+    expected = cross_val_predict(ridge, data.x, data.y, cv=PredefinedSplit(study.fold))
+    assert study.scores.r2 > r2_score(data.y, expected) - 0.05
