@@ -17,6 +17,11 @@ if not os.environ.get("DROPREG_OPTIMISE"):
     collect_ignore = ["penalty/test_sizes.py"]  # test_compiler.py runs them with it
 
 
+def pytest_make_parametrize_id(val, argname):
+    """A file's contents can hold the time, as gzip's do, and all workers must agree on the ids."""
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and "\n" in val) else None
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
