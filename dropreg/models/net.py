@@ -112,13 +112,12 @@ class DropoutNet:
             ours = np.asarray(
                 _outputs(None, Runner(runner.weights, runner.graph), jax.tree.leaves(x), {}, ())[0]
             )
-        error, size = (
-            np.abs(ours.reshape(theirs.shape) - theirs),
-            np.abs(theirs[np.isfinite(theirs)]),
-        )
-        if np.isfinite(theirs).all() and not error.max() <= 1e-3 * size.max() + 1e-6:
+        if not np.isfinite(theirs).all():
+            return  # the route will name the bad input, and the next call is checked
+        error = np.abs(ours.reshape(theirs.shape) - theirs).max()
+        if not error <= 1e-3 * np.abs(theirs).max() + 1e-6:
             raise ValueError(
-                f"the clean logits differ from the framework's own by {error.max():.2g}. "
+                f"the clean logits differ from the framework's own by {error:.2g}. "
                 "The model may use batch statistics, do more than drop units in training mode, or "
                 "hold an operation that was translated wrongly"
             )

@@ -152,6 +152,13 @@ def test_torch_models_that_do_more_than_drop_units_are_refused(kind, message):
         dropreg.from_torch(torch_model(kind), loss="cross_entropy").logits(np.ones((2, 5, 8)))
 
 
+def test_a_first_batch_that_is_not_finite_does_not_count_as_checked():
+    net = dropreg.from_torch(torch_model("shifted"), loss="cross_entropy")
+    assert np.isnan(net.logits(np.full((2, 5, 8), np.nan))).all()
+    with pytest.raises(ValueError, match="framework's own"):
+        net.logits(np.ones((2, 5, 8)))
+
+
 @pytest.mark.parametrize("name", ["DistilBert", "GPT2", "ViT"])
 def test_small_transformers(name):
     torch_model("fused")
