@@ -22,11 +22,11 @@ from .networks.models import LogisticRegression as LogisticRegression
 from .networks.models import ResidualConcat as ResidualConcat
 from .networks.models import SoftmaxRegression as SoftmaxRegression
 from .networks.regularizer import Regularizer as Regularizer
+from .penalty.breakdown import Breakdown as Breakdown
 from .penalty.gaps import InferenceGap as InferenceGap
 from .penalty.gaps import L2Gap as L2Gap
 from .penalty.gaps import inference_gap as inference_gap
 from .penalty.gaps import l2_gap as l2_gap
-from .penalty.layers import Breakdown as Breakdown
 from .penalty.layers import by_layer as by_layer
 from .penalty.prediction import DropoutPrediction as DropoutPrediction
 from .penalty.prediction import mc_dropout as mc_dropout

@@ -63,6 +63,15 @@ class Tally(NamedTuple):
     rounding: Array
     variance: Array
 
+    @staticmethod
+    def of(samples: Array) -> "Tally":
+        """Of the average over a last axis of independent samples."""
+        mean, count = samples.mean(-1), samples.shape[-1]
+        deviations = jnp.abs(jax.lax.stop_gradient(samples - mean[..., None]))
+        deviations = jnp.moveaxis(deviations, -1, 0) / (count * (count - 1)) ** 0.5
+        error = _norm(deviations)
+        return Tally(mean, error, deviations.max(0), jnp.zeros_like(mean), count * error**2)
+
     def pooled(self) -> "Tally":
         """The mean over a first axis of independent estimates."""
         mean, error, peak, rounding, variance = self
@@ -88,11 +97,6 @@ class Tally(NamedTuple):
     def vouched(self) -> Array:
         """Whether enough samples carry the error for it to be trusted."""
         return self.peak <= _LARGEST_PEAK * _norm(jnp.stack([self.error, self.rounding]))
-
-
-def mean_and_variance(values: Array) -> tuple[Array, Array]:
-    """Of the average over the last axis."""
-    return values.mean(-1), values.var(-1, ddof=1) / values.shape[-1]
 
 
 def allocate_runs(deviation: Array, runs_each: int, fewest: int = 1) -> Array:

@@ -15,6 +15,10 @@ from dropreg.core.objective import Objective
 IGNORED = -100
 
 
+class NothingToMeasure(ValueError):
+    pass
+
+
 class Targets(NamedTuple):
     """
     Attributes:
@@ -103,7 +107,9 @@ def _shares(xp: Any, weights: Any, counted: Any) -> Any:
     # An example with no position left is not one of those that are averaged.
     total = (shares if weights.ndim > 1 else shares.reshape(rows, -1).max(1)).sum()
     if xp is np and not total:
-        raise ValueError(f"nothing is left to measure: every weight is 0 or its class {IGNORED}")
+        raise NothingToMeasure(
+            f"nothing is left to measure: every weight is 0 or its class {IGNORED}"
+        )
     return xp.where((weights >= 0).all(), shares * (rows / total), np.nan)
 
 

@@ -4,7 +4,6 @@ Flax's layers then draw their masks as they always do, and `flatten` finds the d
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,8 +13,8 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from dropreg.models.flatten import site_scope
-from dropreg.models.foreign import Adapter, Mode, check_way_in
+from dropreg.models.foreign import Adapter, Mode, check_way_in, is_instance
+from dropreg.models.marks import site_scope
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
 _LAYERS = Layers(nn.Dropout, nn.MultiHeadDotProductAttention, (nn.BatchNorm, nn.SpectralNorm))
@@ -52,11 +51,6 @@ def _apply_linen(
     return model.clone(**fields).apply(variables, rngs=rngs, method=call, mutable=writable)[0]
 
 
-def _is_nnx(value: Any, kind: str) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(value, getattr(nnx, kind))
-
-
 @dataclasses.dataclass(frozen=True)
 class _ByIdentity:
     """Makes a static argument of what cannot be hashed, such as a module with a list in a field."""
@@ -77,6 +71,13 @@ def _unwrap(value: Any) -> Any:
     return value.value if isinstance(value, _ByIdentity) else value
 
 
+@dataclasses.dataclass
+class _Checked:
+    """How many rows of logits have been compared with the framework's own."""
+
+    rows: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Forward:
     """The static part of a model.
@@ -91,10 +92,13 @@ class Forward:
     # False for our own models, whose examples are known not to act on each other.
     may_mix: bool = True
     graphs: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    checked: _Checked = dataclasses.field(default_factory=_Checked, compare=False, repr=False)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: _unwrap(value) for name, value in self.options}
 
     def __call__(self, mode: Mode, variables: Any, inputs: tuple[Any, ...], key: Array) -> Any:
-        model = _unwrap(self.model)
-        options = {name: _unwrap(value) for name, value in self.options}
+        model, options = _unwrap(self.model), self._options()
         if isinstance(model, Adapter):
             return model.apply(mode, variables, inputs, key, options)
         with nn.intercept_methods(partial(_intercept, mode.forced)), _TRACING_MODE(mode):
@@ -112,8 +116,7 @@ class Forward:
 
     def reference(self, variables: Any, inputs: tuple[Any, ...]) -> Any:
         """The logits by another framework's own means."""
-        options = {name: _unwrap(value) for name, value in self.options}
-        return self.model.reference(variables, inputs, options)
+        return self.model.reference(variables, inputs, self._options())
 
 
 def frozen(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -125,7 +128,7 @@ def split_model(
 ) -> tuple[Forward, Any]:
     """A model's static part, and its arrays as they are now."""
     check_way_in(model, "from_flax", takes_functions=True)
-    if _is_nnx(model, "Module"):
+    if is_instance(model, "flax.nnx", "Module"):
         from dropreg.models import nnx_models
 
         if variables is not None:

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax
 from jax import Array
 
-from dropreg.models.flatten import site_scope
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
+from dropreg.models.marks import site_scope
 
 
 class _NamedDropout(eqx.nn.Dropout):

@@ -5,61 +5,41 @@ is silently left out. A draw from a constant key is the same on every call, and 
 """
 
 import hashlib
+import itertools
+import math
 import operator
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
-from jax.interpreters import batching
 
 from dropreg.core.checks import is_traced
-from dropreg.models.graph import DROP, Graph, Node, Site
-
-MAX_SCAN_STEPS = 128
+from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site
+from dropreg.models.marks import SITE_MARK, UNSHARED, refuse, site_name
 
 _CALLS = {"jit", "remat2", "closed_call", "core_call", "eval_jaxpr"}
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
-_RESHAPES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "index"}
-_SITE = re.compile(r".*site<(.*?)>(.*)")
-# The scopes of einsum, torchax and Equinox.
-_LIBRARY = re.compile(r"->|::|^eqx\.")
+_RESHAPES = {
+    "broadcast_in_dim",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "slice",
+    "index",
+    "stack",
+    "copy",
+}
 _ARITHMETIC: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
 }
-
-
-def site_scope(name: str) -> AbstractContextManager[Any]:
-    """Names the masks that are drawn inside it. Scopes further in add to the name."""
-    return jax.named_scope(f"site<{name}>")
-
-
-_UNSHARED = core.Primitive("dropreg_unshared")
-_UNSHARED.def_abstract_eval(lambda key: key)
-batching.defvectorized(_UNSHARED)
-
-
-def unshared(key: Array) -> Array:
-    """A key that is new each time that a scan comes by it. It can be traced, but not run."""
-    return _UNSHARED.bind(key)
-
-
-_SITE_MARK = core.Primitive("dropreg_site")
-_SITE_MARK.def_abstract_eval(lambda units, *, name: units)
-
-
-def mark_site(name: str, units: Array) -> Array:
-    """Makes these units a site, whose own keep is 1. The mark can be traced, but not run."""
-    return _SITE_MARK.bind(units, name=name)
 
 
 class _Mask(NamedTuple):
@@ -103,29 +83,13 @@ def _drop(scale: float, shape: tuple[int, ...], units: Array, multiplier: Array)
     return [jnp.broadcast_to(product if scale == 1 else scale * product, shape).astype(units.dtype)]
 
 
-def _place(scope: str) -> str:
-    """The innermost module's path, and any scopes of the model's own inside it."""
-    if not (named := _SITE.match(scope)):
-        return scope
-    inner = [
-        part for part in re.sub(r"\w*\(|\)", "", named[2]).split("/") if not _LIBRARY.search(part)
-    ]
-    return "/".join(filter(None, [named[1], *inner]))
-
-
-def _site_name(scope: str) -> str:
-    return _place(scope) or "dropout"
-
-
-def _refuse(scope: str, reason: str) -> NoReturn:
-    place = _place(scope) or "the model's top level"
-    raise ValueError(f"cannot measure the randomness at {place!r}: {reason}")
-
-
 class _Flattener:
     def __init__(self) -> None:
         self.types: list[Any] = []
-        self.nodes: list[Node] = []
+        self.loops: list[tuple[Loop, ...]] = []
+        # The loops that are open, and the operations outside them and in each.
+        self._open: tuple[Loop, ...] = ()
+        self.bodies: list[list[Node]] = [[]]
         self.constants: dict[int, Any] = {}
         self.sites: list[Site] = []
         # Values that hold one known number throughout, and quotients by such numbers.
@@ -133,13 +97,21 @@ class _Flattener:
         self._quotients: dict[int, tuple[int, float]] = {}
         # Equal expressions get one number, so that a key that is used twice is recognised.
         self._seen: dict[Any, Any] = {}
+        # Likewise across loops, where equal expressions must have values of their own.
+        self._meanings: dict[int, int] = {}
         self.keyed: set[int] = set()
+        self._noisy: set[int] = set()
         # Dropped units, each with its site and the factor by which its mean has changed.
         self._dropped: dict[int, tuple[int, float]] = {}
 
-    def new(self, type_: Any) -> int:
+    def new(self, type_: Any, loops: tuple[Loop, ...] = ()) -> int:
         self.types.append(type_)
+        self.loops.append(loops)
         return len(self.types) - 1
+
+    def _mean(self, value: Value, expression: object, *inputs: Value) -> None:
+        name = "meaning", expression, *(self._meanings.get(_number(v), v) for v in inputs)
+        self._meanings[_number(value)] = self._seen.setdefault(name, _number(value))
 
     def _constant(self, value: Any, type_: Any) -> int:
         is_number = not isinstance(value, jax.Array) and np.size(value) == 1
@@ -159,18 +131,27 @@ class _Flattener:
         types: Any,
         scope: str,
         steps: Any = (),
+        depth: int | None = None,
+        fan_in: int = 1,
     ) -> list[Value]:
+        """By default, an operation goes outside all loops in which its operands do not change."""
         masks = [each for each in inputs if isinstance(each, _Mask)]
         if masks and (kind not in _RESHAPES or len(inputs) > 1):
-            _refuse(
+            refuse(
                 self.sites[masks[0].site].name,
                 f"its mask goes into {kind}; a mask must multiply the floats that it keeps",
             )
-        numbers = tuple(each.value if isinstance(each, _Mask) else each for each in inputs)
-        outputs = tuple(map(self.new, types))
-        if not masks and not self.keyed.isdisjoint(numbers):
-            self.keyed.update(outputs)
-        self.nodes.append(Node(kind, function, numbers, outputs, scope, frozenset(steps or [kind])))
+        numbers = tuple(map(_number, inputs))
+        if depth is None:
+            depth = max((len(self.loops[each]) for each in numbers), default=0)
+        loops = self._open[:depth]
+        outputs = tuple(self.new(type_, loops) for type_ in types)
+        for marked in self.keyed, self._noisy:
+            if not marked.isdisjoint(numbers):
+                marked.update(outputs)
+        names = frozenset(steps or [kind])
+        node = Node(kind, function, numbers, outputs, scope, names, loops, fan_in)
+        self.bodies[depth].append(node)
         return [masks[0]._replace(value=outputs[0])] if masks else list(outputs)
 
     def inline(self, jaxpr: Any, inputs: Sequence[Value], scope: str) -> list[Value]:
@@ -193,23 +174,24 @@ class _Flattener:
         kind, params = equation.primitive.name, equation.params
         types = [variable.aval for variable in equation.outvars]
         has_mask = any(isinstance(each, _Mask) for each in inputs)
-        if equation.primitive is _SITE_MARK:
-            mask = self._new_site(params["name"], 1.0, types[0].shape)
+        if equation.primitive is SITE_MARK:
+            mask = self._new_site(params["name"], 1.0, types[0].shape, self._open)
             drop = partial(_drop, 1.0, types[0].shape)
             return self._emit(DROP, drop, (inputs[0], mask.value), types, scope)
-        if equation.primitive is _UNSHARED:
-            return self._emit("copy", lambda key: [key], inputs, types, scope)
+        if equation.primitive is UNSHARED:
+            return self._emit("copy", _same, inputs, types, scope, depth=len(self._open))
         draws = _draws(equation) and any(each in self.keyed for each in inputs)
         if kind == "jit" and params["name"] == "_bernoulli" and draws:
             return [self._draw(inputs[0], inputs[1], types[0].shape, scope)]
         if kind in _CALLS:
             return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
-        if kind == "scan" and (has_mask or draws):
-            return self._unroll(equation, inputs, scope)
+        noisy = not self._noisy.isdisjoint(map(_number, inputs))
+        if kind == "scan" and (noisy or draws) and params["length"]:
+            return self._loop(equation, inputs, scope)
         if draws and kind in _RANDOM:
-            _refuse(scope, "it is not a mask from jax.random.bernoulli or a dropout layer")
+            refuse(scope, "it is not a mask from jax.random.bernoulli or a dropout layer")
         if draws:
-            _refuse(self._inner_scope(equation, scope), f"it is drawn inside a {kind}")
+            refuse(self._inner_scope(equation, scope), f"it is drawn inside a {kind}")
         if has_mask and (applied := self._apply(kind, inputs, types[0], scope)) is not None:
             return [applied]
 
@@ -220,8 +202,12 @@ class _Flattener:
             steps = _steps(equation)
             names = [each.primitive.name for each in steps]
             label = "relu" if _is_relu(steps) else kind
-            self._seen[name] = self._emit(label, function, inputs, types, scope, names)
+            self._seen[name] = self._emit(
+                label, function, inputs, types, scope, names, fan_in=_fan_in(equation)
+            )
             self._note_numbers(kind, inputs, self._seen[name])
+            for place, value in enumerate(self._seen[name] if isinstance(name, tuple) else ()):
+                self._mean(value, (kind, str(params), place), *inputs)
         return self._seen[name]
 
     @staticmethod
@@ -251,30 +237,33 @@ class _Flattener:
                 stacklevel=2,
             )
 
-    def _new_site(self, name: str, keep: float, shape: tuple[int, ...]) -> _Mask:
-        value = self.new(jax.ShapeDtypeStruct(shape, np.float32))
-        self.sites.append(Site(name, keep, shape, value))
+    def _new_site(
+        self, name: str, keep: float, shape: tuple[int, ...], loops: tuple[Loop, ...]
+    ) -> _Mask:
+        value = self.new(jax.ShapeDtypeStruct(shape, np.float32), loops)
+        self.sites.append(Site(name, keep, shape, value, loops))
+        self._noisy.add(value)
         return _Mask(len(self.sites) - 1, value, 1.0)
 
     def _draw(self, key: int, keep: int, shape: tuple[int, ...], scope: str) -> _Mask:
         if keep not in self._numbers or not 0 < self._numbers[keep] <= 1:
-            _refuse(scope, "the probability of a mask must be one Python number in (0, 1]")
+            refuse(scope, "the probability of a mask must be one Python number in (0, 1]")
         # The shortest decimal undoes the rounding of a rate such as 0.9 to float32.
         probability = float(str(np.dtype(self.types[keep].dtype).type(self._numbers[keep])))
-        masks = self._seen.setdefault(("draw", key), {})
+        masks = self._seen.setdefault(("draw", self._meanings.get(key, key)), {})
         if shape not in masks:
             if masks:
                 # Their bits overlap, but in a batch mostly between different examples.
                 warnings.warn(
-                    f"{_site_name(scope)!r} draws from the same key as a mask of another shape; "
+                    f"{site_name(scope)!r} draws from the same key as a mask of another shape; "
                     "the two are measured as independent",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-            masks[shape] = self._new_site(_site_name(scope), probability, shape)
+            masks[shape] = self._new_site(site_name(scope), probability, shape, self.loops[key])
         first = self.sites[masks[shape].site]
-        if first.keep != probability:
-            _refuse(scope, f"it reuses the key of {first.name!r} for another mask; split the key")
+        if (first.keep, first.loops) != (probability, self.loops[key]):
+            refuse(scope, f"it reuses the key of {first.name!r} for another mask; split the key")
         return masks[shape]
 
     def _apply(self, kind: str, inputs: list[Any], type_: Any, scope: str) -> Value | None:
@@ -302,13 +291,8 @@ class _Flattener:
         self._check_scale(mask.site, scale)
         return dropped
 
-    def _unroll(self, equation: Any, inputs: list[Value], scope: str) -> list[Value]:
-        body, steps = equation.params["jaxpr"], equation.params["length"]
-        if not 0 < steps <= MAX_SCAN_STEPS:
-            _refuse(
-                self._inner_scope(equation, scope) if _draws(equation) else scope,
-                f"it is inside a scan of {steps} steps, and the limit is {MAX_SCAN_STEPS}",
-            )
+    def _loop(self, equation: Any, inputs: list[Value], scope: str) -> list[Value]:
+        body = equation.params["jaxpr"]
 
         def whole(outer: Any, inner: Any) -> int:
             """How many values pass between the scan and its body without a leading axis."""
@@ -316,24 +300,95 @@ class _Flattener:
 
         carried = whole(equation.outvars, body.out_avals)
         first_sliced = whole(equation.invars, body.in_avals)
-        fixed, carry = (
-            inputs[: first_sliced - carried],
-            inputs[first_sliced - carried : first_sliced],
-        )
-        rows = {}
-        for step in range(steps)[:: -1 if equation.params["reverse"] else 1]:
-            index = partial(lambda step, array: [array[step]], step)
-            slices = [
-                self._emit("index", index, [each], [type_], scope)[0]
-                for each, type_ in list(zip(inputs, body.in_avals, strict=True))[first_sliced:]
+        states = range(first_sliced - carried, first_sliced)
+        # What a state holds is learnt from a step: it may never change, or come to hold noise.
+        changing, keyed, noisy = set(states), set[int](), set[int]()
+        while True:
+            seen = self._seen.copy()
+            loop = Loop(len(self.types), equation.params["length"], equation.params["reverse"])
+            self._open += (loop,)
+            inner = [
+                self._enter(each, body, place, place in changing)
+                if place in changing or place >= first_sliced
+                else each
+                for place, each in enumerate(inputs)
             ]
-            results = self.inline(body, [*fixed, *carry, *slices], scope)
-            carry, rows[step] = results[:carried], results[carried:]
-        columns = zip(*(rows[step] for step in range(steps)), strict=True)
-        return carry + [
-            self._emit("stack", lambda *parts: [jnp.stack(parts)], column, [each.aval], scope)[0]
-            for column, each in zip(columns, equation.outvars[carried:], strict=True)
+            self.keyed.update(_number(inner[place]) for place in keyed)
+            self._noisy.update(_number(inner[place]) for place in noisy)
+            self.bodies.append([])
+            results = self.inline(body, inner, scope)
+            nexts = dict(zip(states, results, strict=False))
+            learnt = (
+                {place for place in changing if nexts[place] != inner[place]},
+                {place for place in changing if _number(nexts[place]) in self.keyed},
+                {place for place in changing if _number(nexts[place]) in self._noisy},
+            )
+            if learnt == (changing, keyed, noisy):
+                break
+            changing, keyed, noisy = learnt
+            self._seen, self._open = seen, self._open[:-1]
+            self.bodies.pop()
+
+        depth = len(self._open)
+        # Even what does not change is stacked step by step.
+        results = [
+            self._emit("copy", _same, [each], [type_], scope, depth=depth)[0]
+            for each, type_ in zip(results, body.out_avals, strict=True)
         ]
+        carries = []
+        for place in sorted(changing):
+            ends = inputs[place], results[place - states.start]
+            if mask := next((each for each in ends if isinstance(each, _Mask)), None):
+                refuse(self.sites[mask.site].name, "its mask is passed from step to step of a scan")
+            values = tuple(map(_number, ends)), (_number(inner[place]),)
+            shift = partial(_earlier, loop.reverse)
+            carries.append(Node(CARRY, shift, *values, scope, frozenset([CARRY]), self._open))
+        nodes, self._open = self.bodies.pop(), self._open[:-1]
+        self.bodies[-1] += carries + nodes
+
+        def leave(place: int, result: Value, type_: Any) -> Value:
+            if place < carried and place + states.start not in changing:
+                return inputs[place + states.start]
+            last = partial(lambda step, array: [array[step]], loop.steps[-1])
+            kind, function = ("index", last) if place < carried else ("stack", _same)
+            return self._emit(kind, function, [result], [type_], scope, depth=depth - 1)[0]
+
+        types = (each.aval for each in equation.outvars)
+        return list(map(leave, itertools.count(), results, types))
+
+    def _enter(self, value: Value, body: Any, place: int, is_state: bool) -> Value:
+        """What a scan's input is at one step. An array's slices, stacked, are that array."""
+        depth, type_ = len(self._open) - 1, body.in_avals[place]
+        (inner,) = self._emit("index", _same, [value], [type_], "", depth=depth)
+        self.loops[_number(inner)] = self._open
+        if is_state:
+            self.bodies[depth].pop()  # its node is made once the next state is known
+        self._mean(inner, (str(body), place) if is_state else "slice", value)
+        return inner
+
+
+def _number(value: Value) -> int:
+    return value.value if isinstance(value, _Mask) else value
+
+
+def _same(array: Array) -> list[Array]:
+    return [array]
+
+
+def _earlier(reverse: bool, first: Array, later: Array) -> list[Array]:
+    """A loop's state before each step, from that after each."""
+    first = jnp.asarray(first)[None]
+    return [jnp.concatenate([later[1:], first] if reverse else [first, later[:-1]])]
+
+
+def _fan_in(equation: Any) -> int:
+    if equation.primitive.name == "dot_general":
+        (summed, _), _ = equation.params["dimension_numbers"]
+        return math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+    if equation.primitive.name == "conv_general_dilated":
+        kernel, layout = equation.invars[1].aval, equation.params["dimension_numbers"].rhs_spec
+        return kernel.size // kernel.shape[layout[0]]
+    return 1
 
 
 def _has_body(equation: Any) -> bool:
@@ -368,9 +423,16 @@ def flatten(jaxpr: Any, num_weights: int) -> Graph:
         tuple(flattener.sites),
         tuple(map(_checksum, flattener.constants.values())),
     )
+    types = [
+        jax.ShapeDtypeStruct((*(loop.length for loop in loops), *type_.shape), type_.dtype)
+        if loops
+        else type_
+        for type_, loops in zip(flattener.types, flattener.loops, strict=True)
+    ]
     return Graph(
-        flattener.nodes,
-        flattener.types,
+        flattener.bodies[0],
+        types,
+        flattener.loops,
         flattener.constants,
         weights,
         examples,

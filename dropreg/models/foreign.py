@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from dropreg.core.checks import is_traced
+
 # A rate of exactly 0 draws no mask, and the site could then not be given another. This one rounds
 # to a keep of 1.
 NO_RATE = sys.float_info.min
@@ -44,10 +46,15 @@ class Adapter:
         raise NotImplementedError
 
 
+def is_instance(value: Any, module: str, kind: str) -> bool:
+    """The module is not imported to find out."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
 def way_in(model: Any) -> str | None:
-    """The function that takes this model. No framework is imported to find out."""
+    """The function that takes this model."""
     for name, kinds in _WAYS_IN.items():
-        if any(isinstance(model, getattr(sys.modules.get(home), kind, ())) for home, kind in kinds):
+        if any(is_instance(model, *kind) for kind in kinds):
             return name
     return None
 
@@ -62,7 +69,7 @@ def check_way_in(model: Any, name: str, takes_functions: bool = False) -> None:
 
 def same_states(states: list[Any]) -> list[int]:
     """For each random state, the place of the first that equals it, and so draws its masks."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(states)):
+    if any(map(is_traced, jax.tree.leaves(states))):
         return list(range(len(states)))
     contents = [[np.asarray(leaf).tolist() for leaf in jax.tree.leaves(each)] for each in states]
     return list(map(contents.index, contents))

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from jax import Array
 
-from dropreg.models.flatten import site_scope
 from dropreg.models.foreign import NO_RATE, Adapter, Mode, same_states
+from dropreg.models.marks import site_scope
 
 _SQUASHING = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
 

@@ -16,7 +16,10 @@ from dropreg.core.devices import block_entries
 from dropreg.core.objective import Objective
 from dropreg.core.targets import Targets, check_targets, weighted_total
 from dropreg.models.graph import Site
+from dropreg.models.sites import NamedSite, name_sites, places
 
+# The work of a pass that takes about a millisecond on a CPU.
+LARGE = 2**27
 MIXES = (
     "the model's output for an example depends on the rest of its batch, as under batch "
     "statistics; only Flax's own BatchNorm is frozen for you"
@@ -72,6 +75,16 @@ class MaskedModel:
         raise NotImplementedError
 
     @property
+    def work(self) -> int:
+        """About the multiplications for one example under one mask, if it is a network."""
+        return 0
+
+    @property
+    def is_large(self) -> bool:
+        """Then passes through the model are all that takes time, and are spent with care."""
+        return self.work >= LARGE
+
+    @property
     def has_gradient(self) -> bool:
         """In the masks."""
         return True
@@ -86,10 +99,20 @@ class MaskedModel:
         return sum(site.size for site in self.sites)
 
     @property
+    def named_sites(self) -> list[NamedSite]:
+        return name_sites(tuple(self.sites))
+
+    @property
     def site_of_units(self) -> Array:
-        return jnp.concatenate(
-            [jnp.full(site.size, i) for i, site in enumerate(self.sites)]
-        ).astype(int)
+        """Each unit's place among the named sites."""
+        parts = zip(self.sites, places(self.sites), strict=True)
+        return jnp.concatenate([jnp.repeat(each, site.size // len(each)) for site, each in parts])
+
+    def sum_by_name(self, by_site: Sequence[Array]) -> Array:
+        """From values for each site's units, or for each of its steps, to (named sites,)."""
+        parts = zip(by_site, order := places(self.sites), strict=True)
+        sums = jnp.concatenate([values.reshape(len(each), -1).sum(1) for values, each in parts])
+        return sums[np.argsort(np.concatenate(order))]
 
     @property
     def num_logits(self) -> int:

@@ -1,6 +1,7 @@
 """A whole model with its loss, ready to be measured."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,15 +20,14 @@ from dropreg.core.losses import LossLike
 from dropreg.core.noise import Law
 from dropreg.core.numerics import full_precision
 from dropreg.core.objective import Objective
+from dropreg.core.targets import IGNORED
 from dropreg.models.adapters import Forward, split_model
 from dropreg.models.foreign import Adapter
 from dropreg.models.masked import Bound, unmixed
 from dropreg.models.runner import Runner
-from dropreg.models.sites import Keep, check_masks, given_noises, site_laws
+from dropreg.models.sites import Keep, check_masks, given_noises, name_sites, site_laws
 from dropreg.models.structure import gives_probabilities, is_quantity
 from dropreg.models.tracing import trace
-
-_CHECKED = "logits checked"
 
 
 class DropoutSite(NamedTuple):
@@ -54,7 +54,7 @@ class DropoutNet:
     def sites(self, x: Any) -> dict[str, DropoutSite]:
         """The dropout sites that inputs like `x` pass through, by name, in order."""
         sites = trace(self.forward, self.variables, check_examples(x), 1).sites
-        return {site.name: DropoutSite(site.keep, site.shape) for site in sites}
+        return {site.name: DropoutSite(site.keep, site.shape) for site in name_sites(sites)}
 
     def logits(
         self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
@@ -88,9 +88,7 @@ class DropoutNet:
     def bind(self, x: Any) -> Bound:
         x = self._without_wrapping(check_examples(x))
         leaves, graph = jax.tree.leaves(x), trace(self.forward, self.variables, x, 1)
-        rows = min(len(leaves[0]), 3) if self.forward.may_mix else 1
-        batch = trace(self.forward, self.variables, x, rows) if rows > 1 else None
-        runner = Runner(jax.tree.leaves(self.variables), graph, batch)
+        runner = Runner(jax.tree.leaves(self.variables), graph)
         objective = Objective.of(self.activation, self.loss, runner.logit_shape[0], self.loss_takes)
         if objective.classifies and gives_probabilities(graph):
             raise ValueError(
@@ -98,9 +96,28 @@ class DropoutNet:
                 "applied to it again; return logits, or pass activation='identity' and a loss of "
                 "probabilities"
             )
-        if isinstance(self.forward.model, Adapter) and _CHECKED not in self.forward.graphs:
+        rows = min(len(leaves[0]), 3) if self.forward.may_mix else 1
+        if isinstance(self.forward.model, Adapter) and self.forward.checked.rows < min(rows, 2):
             self._check_logits(runner, x)
+        # A batch has shown that examples do not mix, and a large model is slow to compile again.
+        if rows > 1 and not (runner.is_large and self.forward.checked.rows > 1):
+            runner = dataclasses.replace(runner, batch=trace(self.forward, self.variables, x, rows))
         return Bound(runner, leaves, objective)
+
+    def check_labels(self, x: Any, y: Any) -> None:
+        """Hugging Face shifts a language model's labels inside its own loss, which is not used."""
+        if not getattr(self.forward.model, "predicts_next", False) or is_traced(y):
+            return
+        y = np.asarray(as_array("y", y))
+        for leaf in jax.tree.leaves(check_examples(x)):
+            alike = not is_traced(leaf) and leaf.shape == y.shape and leaf.max() > 1
+            if alike and ((leaf == y) | (y == IGNORED)).all():
+                warnings.warn(
+                    "y equals the input tokens, so each position is scored on the token that it "
+                    "was given; for the next one, pass ids[:, :-1] as input and ids[:, 1:] as y",
+                    RuntimeWarning,
+                    stacklevel=5,
+                )
 
     def _check_logits(self, runner: Runner, x: tuple[Any, ...]) -> None:
         """Against the framework's own, the first time that there are values to do it with."""
@@ -109,9 +126,7 @@ class DropoutNet:
         with jax.core.eval_context(), full_precision():
             x = jax.tree.map(lambda leaf: leaf[: 2 if self.forward.may_mix else 1], x)
             theirs = np.asarray(self.forward.reference(self.variables, x), float)
-            ours = np.asarray(
-                _outputs(None, Runner(runner.weights, runner.graph), jax.tree.leaves(x), {}, ())[0]
-            )
+            ours = np.asarray(_outputs(None, runner, jax.tree.leaves(x), {}, ())[0])
         if not np.isfinite(theirs).all():
             return  # the route will name the bad input, and the next call is checked
         error = np.abs(ours.reshape(theirs.shape) - theirs).max()
@@ -121,7 +136,7 @@ class DropoutNet:
                 "The model may use batch statistics, do more than drop units in training mode, or "
                 "hold an operation that was translated wrongly"
             )
-        self.forward.graphs[_CHECKED] = True
+        self.forward.checked.rows = len(theirs)
 
     def _without_wrapping(self, x: tuple[Any, ...]) -> tuple[Any, ...]:
         leaves, structure = jax.tree.flatten(x)

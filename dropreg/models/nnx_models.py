@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from dropreg.models.flatten import unshared
 from dropreg.models.foreign import same_states
+from dropreg.models.marks import unshared
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
 _LAYERS = Layers(nnx.Dropout, nnx.MultiHeadAttention, (nnx.BatchNorm, nnx.SpectralNorm))

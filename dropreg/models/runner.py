@@ -12,12 +12,13 @@ from jax import Array
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
 from dropreg.core.numerics import matmul
-from dropreg.models import structure
+from dropreg.models import links, structure
 from dropreg.models.graph import Graph, Node, Site
 from dropreg.models.masked import MaskedModel
 
 # The most entries in one example's Jacobian: 256 MB.
 MAX_JACOBIAN = 2**26
+_WORK_FOR_A_LOGIT = 64
 
 
 class Loaded(NamedTuple):
@@ -57,15 +58,19 @@ class Runner(MaskedModel):
 
     @property
     def longest_run(self) -> int:
-        return min(max(4 * block_entries() // self.width, 8), 64)
+        return min(max(4 * block_entries() // self.width, 4 if self.is_large else 8), 64)
+
+    @property
+    def work(self) -> int:
+        return self.graph.work + _WORK_FOR_A_LOGIT * self.num_logits
 
     def held(self, run_length: int = 0) -> int:
-        graph, tabulated = self.graph, structure.tabulable(self.graph, run_length).items()
+        graph, tabulated = self.graph, links.tabulable(self.graph, run_length).items()
         tables = sum(graph.size(value) * graph.sites[site].size for value, site in tabulated)
         return self.num_logits + sum(map(graph.size, graph.frontier)) + tables
 
     def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
-        tabulated = structure.tabulable(self.graph, run_length)
+        tabulated = links.tabulable(self.graph, run_length)
 
         def table(frontier: list[Array], value: int, site: int) -> tuple[Array, Array]:
             def result(multiplier: Array) -> Array:
@@ -114,7 +119,7 @@ class Runner(MaskedModel):
         runner = Runner(self.weights, batch)
 
         def outputs(x: list[Array]) -> Array:
-            known = runner._weights() | dict(zip(batch.inputs, x, strict=True))
+            known = runner.named_weights() | dict(zip(batch.inputs, x, strict=True))
             frontier = batch.run(known, batch.frontier)
             return batch.run(runner.known(frontier, runner.ones()), [batch.output])[0]
 
@@ -129,16 +134,19 @@ class Runner(MaskedModel):
 
     def prepare(self, example: Sequence[Array]) -> list[Array]:
         """All that masks do not change, which need be computed only once."""
-        known = zip(self.graph.inputs, (leaf[None] for leaf in example), strict=True)
-        return self.graph.run(self._weights() | dict(known), self.graph.frontier)
+        known = self.named_weights() | self.named_inputs(example)
+        return self.graph.run(known, self.graph.frontier)
 
-    def _weights(self) -> dict[int, Array]:
+    def named_inputs(self, example: Sequence[Array]) -> dict[int, Array]:
+        return dict(zip(self.graph.inputs, (leaf[None] for leaf in example), strict=True))
+
+    def named_weights(self) -> dict[int, Array]:
         return dict(zip(self.graph.weights, self.weights, strict=True))
 
     def known(self, frontier: Sequence[Array], multipliers: Sequence[Array]) -> dict[int, Array]:
-        known = self._weights() | dict(zip(self.graph.frontier, frontier, strict=True))
+        known = self.named_weights() | dict(zip(self.graph.frontier, frontier, strict=True))
         for site, multiplier in zip(self.sites, multipliers, strict=True):
-            known[site.value] = multiplier.reshape(site.drawn_shape)
+            known[site.value] = multiplier.reshape(self.graph.types[site.value].shape)
         return known
 
     def arrange(self, output: Array) -> Array:
@@ -161,7 +169,7 @@ class Runner(MaskedModel):
         index = structure.site_of(self.graph, drop)
         site, values = self.sites[index], by_site[index]
         if values.ndim:
-            known = {site.value: values.reshape(site.drawn_shape)}
+            known = {site.value: values.reshape(self.graph.types[site.value].shape)}
             (values,) = self.graph.run(known, drop.inputs[1:])
         return jnp.broadcast_to(values, self.graph.types[drop.outputs[0]].shape)
 

@@ -1,9 +1,12 @@
 """From what users say about sites, by name, to a law or a mask for each."""
 
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +18,56 @@ from dropreg.core.noise import LAWS, Law
 from dropreg.models.graph import Site
 
 Keep = ArrayLike | Mapping[str, ArrayLike] | None
+
+# A longer scan is one site, as nobody would read a row for each step.
+MAX_NAMED_STEPS = 128
+
+
+class NamedSite(NamedTuple):
+    """A site as users know it: the graph's `site`, or one `step` of that."""
+
+    name: str
+    site: int
+    step: int | None
+    keep: float
+    shape: tuple[int, ...]
+
+    def of(self, laws: Sequence[Law]) -> Law:
+        whole = self.step is None or not laws[self.site].keep.ndim
+        return laws[self.site].map(lambda part: part if whole else part[self.step])
+
+
+@lru_cache(maxsize=64)
+def name_sites(sites: tuple[Site, ...]) -> list[NamedSite]:
+    """In the order in which their masks are drawn. Those of one name are numbered."""
+    timed = []
+    for index, site in enumerate(sites):
+        if not site.loops or any(loop.length > MAX_NAMED_STEPS for loop in site.loops):
+            start = site.loops[0].start if site.loops else site.value
+            timed.append(([start, 0, site.value], NamedSite("", index, None, 0, site.shape)))
+            continue
+        places = itertools.product(*(range(loop.length) for loop in site.loops))
+        for step, place in enumerate(places):
+            turns = (
+                (loop.start, loop.steps.index(at))
+                for loop, at in zip(site.loops, place, strict=True)
+            )
+            time = [*itertools.chain(*turns), site.value]
+            timed.append((time, NamedSite("", index, step, 0, site.shape[1:])))
+    counts, seen, named = Counter(sites[each.site].name for _, each in timed), Counter[str](), []
+    for _, each in sorted(timed, key=lambda pair: pair[0]):
+        name, keep, *_ = sites[each.site]
+        seen[name] += 1
+        named.append(each._replace(name=name + f"#{seen[name]}" * (counts[name] > 1), keep=keep))
+    return named
+
+
+def places(sites: Sequence[Site]) -> list[np.ndarray]:
+    """For each site, the places among the named ones of its equal parts, in their order."""
+    named = name_sites(tuple(sites))
+    order = sorted(range(len(named)), key=lambda place: (named[place].site, named[place].step))
+    groups = itertools.groupby(order, lambda place: named[place].site)
+    return [np.array(list(group)) for _, group in groups]
 
 
 def select_sites(keep: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
@@ -43,7 +96,8 @@ def for_all(names: list[str], keep: Any) -> dict[str, Any]:
 def site_laws(sites: Sequence[Site], keep: Keep, noise: str, dtype: Any) -> tuple[Law, ...]:
     """Each site's law, whose keep is a scalar or has the shape of its mask."""
     check_name("noise", noise, LAWS)
-    keeps: dict[str, Any] = {site.name: site.keep for site in sites}
+    named = name_sites(tuple(sites))
+    keeps: dict[str, Any] = {site.name: site.keep for site in named}
     names = list(keeps)
     if keep is None:
         if math.isnan(sites[0].keep):
@@ -57,30 +111,42 @@ def site_laws(sites: Sequence[Site], keep: Keep, noise: str, dtype: Any) -> tupl
     else:
         keeps |= for_all([name for name in names if keeps[name] < 1] or names, keep)
 
-    def law(site: Site) -> Law:
+    def checked(site: NamedSite) -> Any:
         keep = check_keep(keeps[site.name])
         if keep.shape != site.shape[max(len(site.shape) - keep.ndim, 0) :]:
             raise ValueError(
                 f"keep must be a scalar or have shape {site.shape} at the site {site.name!r}, "
                 f"got {keep.shape}"
             )
-        xp = jnp if is_traced(keep) else np
-        keep = keep if keep.dtype == np.float64 else keep.astype(dtype)
-        keep = xp.broadcast_to(keep, site.shape) if keep.ndim else keep
-        return LAWS[noise](xp.asarray(keep, dtype), xp.asarray(1 - keep, dtype))
+        return keep if keep.dtype == np.float64 else keep.astype(dtype)
 
-    return tuple(map(law, sites))
+    def law(site: Site, places: np.ndarray) -> Law:
+        steps = [named[place] for place in places]
+        alike = all(keeps[step.name] is keeps[steps[0].name] for step in steps)
+        parts = [checked(step) for step in (steps[:1] if alike else steps)]
+        xp = jnp if any(map(is_traced, parts)) else np
+
+        def joined(parts: list[Any]) -> Any:
+            if alike and not parts[0].ndim:
+                return xp.asarray(parts[0], dtype)
+            parts = [xp.broadcast_to(xp.asarray(part, dtype), steps[0].shape) for part in parts]
+            return xp.broadcast_to(parts[0] if alike else xp.stack(parts), site.shape)
+
+        return LAWS[noise](joined(parts), joined([1 - part for part in parts]))
+
+    return tuple(map(law, sites, places(sites)))
 
 
 def check_masks(
     sites: Sequence[Site], masks: Mapping[str, Any], rows: int, samples: bool
 ) -> dict[int, Any]:
-    """By site's position, masks as (n or 1, *shape), behind an axis of samples if there is one."""
-    positions = {site.name: index for index, site in enumerate(sites)}
+    """By named site's place, masks as (n or 1, *shape), behind any axis of samples."""
+    named = name_sites(tuple(sites))
+    positions = {site.name: place for place, site in enumerate(named)}
     checked = {}
     for name, mask in masks.items():
         check_name("site", name, positions)
-        mask, shape = as_real_array(f"the mask of {name}", mask), sites[positions[name]].shape
+        mask, shape = as_real_array(f"the mask of {name}", mask), named[positions[name]].shape
         leading = mask.shape[: int(samples)]
         if mask.shape[int(samples) :] not in (shape, (1, *shape), (rows, *shape)):
             raise ValueError(
@@ -97,11 +163,12 @@ def given_noises(
     sites: Sequence[Site], laws: Sequence[Law], masks: Mapping[int, jax.Array], rows: jax.Array
 ) -> jax.Array:
     """ξ − 1 for some rows, (rows, 1, units), under masks from `check_masks`."""
-    parts = []
-    for index, (site, law) in enumerate(zip(sites, laws, strict=True)):
-        noise = jnp.zeros((len(rows), *site.shape), law.keep.dtype)
-        if index in masks:
-            kept = masks[index].at[rows].get(mode="clip").astype(bool)
+    parts, named = [], name_sites(tuple(sites))
+    for place in np.concatenate(places(sites)).tolist():
+        law = named[place].of(laws)
+        noise = jnp.zeros((len(rows), *named[place].shape), law.keep.dtype)
+        if place in masks:
+            kept = masks[place].at[rows].get(mode="clip").astype(bool)
             noise = jnp.where(kept, jnp.broadcast_to(law.variance, kept.shape), -1)
         parts.append(noise.reshape(len(rows), 1, -1))
     return jnp.concatenate(parts, -1)

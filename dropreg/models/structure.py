@@ -1,16 +1,14 @@
 """What kind of function of its masks a network is. Each formula needs a certain kind."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 
-from dropreg.models.graph import DROP, Graph, Node
+from dropreg.models.graph import CARRY, DROP, Graph, Node
 
 # Each entry of the result is one entry of an operand.
 MOVES = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "stack", "unstack"),
     *("slice", "index", "split", "pad", "rev", "copy", "convert_element_type"),
-    *("name", "sharding_constraint"),
+    *("name", "sharding_constraint", CARRY),
 }
 SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "reduce_window_sum", "cumsum"}
 KERNELS = {"dot_general", "conv_general_dilated"}
@@ -40,7 +38,14 @@ def is_linear(graph: Graph, node: Node) -> bool:
 
 def is_piecewise_linear(graph: Graph) -> bool:
     """Then the output has no second derivative in any one mask, and Gauss–Newton is exact."""
-    return all(is_linear(graph, node) or node.kind in _KINKS for node in graph.noisy_nodes)
+    tied = tied_sites(graph)
+
+    def straight(node: Node) -> bool:
+        # In a loop, a site's entries follow one another, but none is met twice.
+        untied = node.kind == DROP and graph.sites[site_of(graph, node)].name not in tied
+        return untied or is_linear(graph, node) or node.kind in _KINKS
+
+    return all(map(straight, graph.noisy_nodes))
 
 
 def false_derivative(graph: Graph) -> Node | None:
@@ -82,59 +87,11 @@ def is_deep_linear(graph: Graph) -> bool:
     return linear and not tied_sites(graph)
 
 
-class Reader(NamedTuple):
-    """A dense or convolutional layer that reads a site's units. The last three are values."""
-
-    site: int
-    drop: Node
-    operand: int
-    kernel: int
-    result: int
-
-
-def readers(graph: Graph) -> list[Reader]:
-    """The layers that dropped units reach by being rearranged or rescaled, and no more."""
-    found = []
-    for drop in drops(graph):
-        reached = set(drop.outputs)
-        for node in graph.noisy_nodes:
-            if reached.isdisjoint(node.inputs):
-                continue
-            others = [value for value in node.inputs if value not in reached]
-            weighted = scales(graph, node) and graph.varying.isdisjoint(others)
-            if weighted and node.kind in KERNELS:
-                (operand,) = reached.intersection(node.inputs)
-                site = site_of(graph, drop)
-                found.append(Reader(site, drop, operand, others[0], node.outputs[0]))
-            elif weighted or node.kind in MOVES:
-                reached.update(node.outputs)
-    return found
-
-
-def tabulable(graph: Graph, most_units: int) -> dict[int, int]:
-    """Layers' results that are linear in one small mask, as under dropout of whole channels.
-
-    A table of their response to each entry is cheaper than the layer. Gives each one's site.
-    """
-    found = {}
-    for reader in readers(graph):
-        site, result = graph.sites[reader.site], reader.result
-        fan_in = graph.size(reader.kernel) // (graph.types[result].shape or (1,))[-1]
-        steps = [
-            node for node in graph.between(site.value, result) if node.outputs[0] in graph.sources
-        ]
-        linear = graph.sources[result] == {reader.site} and all(is_linear(graph, n) for n in steps)
-        if linear and site.size <= min(most_units, fan_in // 2):
-            found[result] = reader.site
-    return found
-
-
 def gives_probabilities(graph: Graph) -> bool:
     """Whether the network ends in a sigmoid or a softmax."""
-    makers = {value: node for node in graph.nodes for value in node.outputs}
 
     def maker(value: int) -> Node | None:
-        node = makers.get(value)
+        node = graph.makers.get(value)
         return maker(node.inputs[0]) if node and node.kind in MOVES else node
 
     last = maker(graph.output)
@@ -144,19 +101,6 @@ def gives_probabilities(graph: Graph) -> bool:
     return last is not None and (
         last.kind == "logistic" or last.steps >= {"exp", "reduce_sum", "div"}
     )
-
-
-def is_one_layer(graph: Graph) -> bool:
-    """Whether a deep linear network does no more after dropout than one kernel and a bias."""
-    steps = [node for node in graph.noisy_nodes if node.kind not in MOVES | {DROP}]
-    layers = [node.kind for node in steps if node.kind != "add" or _all_noisy(graph, node)]
-    entries = graph.sites[0].size * graph.size(graph.output)
-    kernels = [graph.size(reader.kernel) for reader in readers(graph)]
-    return layers == ["dot_general"] and kernels == [entries]
-
-
-def _all_noisy(graph: Graph, node: Node) -> bool:
-    return all(value in graph.sources for value in node.inputs)
 
 
 def is_quantity(graph: Graph, value: int) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 
 from dropreg.core.checks import is_traced
-from dropreg.models.flatten import site_scope
 from dropreg.models.foreign import NO_RATE
+from dropreg.models.marks import site_scope
 
 # The usual names of the switch between training and evaluation, as they stand in training.
 TRAINING = {

@@ -17,8 +17,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from dropreg.models.flatten import site_scope
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
+from dropreg.models.marks import site_scope
 
 # Importing torchax turns this off for the whole process.
 _fast_attention = torch.backends.mha.get_fastpath_enabled()
@@ -148,6 +148,7 @@ def _call(module: nn.Module, tensors: Any, inputs: tuple[Any, ...], options: Any
 class TorchModule(Adapter):
     def __init__(self, module: nn.Module, select: Any) -> None:
         self._module = _twin(module)
+        self.predicts_next = type(module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
         self._select: Any = select or (lambda output: getattr(output, "logits", output))
 
     def arrays(self) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """The routes that draw no masks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +11,19 @@ from jax.typing import ArrayLike
 from dropreg.core.checks import check_count, check_key, check_name
 from dropreg.core.estimate import Estimate
 from dropreg.models.sites import Keep
+from dropreg.routes.batches import Question, measure
 from dropreg.routes.case import Case
 from dropreg.routes.coupled import MAX_POINTS
-from dropreg.routes.entry import Model, check_case, run
+from dropreg.routes.entry import Model, run
 from dropreg.routes.intervals import Bounds, penalty_bounds
 from dropreg.routes.method import PENALTIES, TOO_SPREAD
-from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, taylor_terms
+from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, taylor_terms, with_total
+
+_SUM = ""
+
+
+def _measure(route: Callable[..., Any], question: Question, **options: Any) -> Any:
+    return measure(lambda case, _: run(route, case, **options), question)
 
 
 def _mean(case: Case, *, name: str, **options: Any) -> Array:
@@ -25,7 +33,7 @@ def _mean(case: Case, *, name: str, **options: Any) -> Array:
 def exact(
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -40,7 +48,8 @@ def exact(
 
     Args:
         head: A `Head`, a fitted model, or the result of `from_flax`.
-        x: Its inputs, with a row for each example.
+        x: Its inputs, with a row for each example. Without `y`, it is an iterable of batches,
+            each (x, y) or (x, y, weights), and the result is that of all their rows together.
         y: Targets, (n, ..., k), or class indices, (n, ...). An index of −100 is left out.
         keep: The probability that a unit stays: a scalar, an array for one site's units, or a
             mapping from sites to either. A network's own rates are the default.
@@ -53,40 +62,15 @@ def exact(
     >>> float(exact(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8))  # (1² + 2²)·0.2/0.8
     1.25
     """
-    return run(
-        _mean, check_case(head, x, y, keep, noise, weights), failure=TOO_SPREAD, name="exact"
+    return _measure(
+        _mean, Question(head, x, y, keep, noise, weights), failure=TOO_SPREAD, name="exact"
     )
 
 
 def taylor(
     head: Model,
     x: Any,
-    y: ArrayLike,
-    *,
-    keep: Keep = None,
-    weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
-    hessian: str = "full",
-) -> Array:
-    """The second-order approximation ½·Σ_j v_j·∂²f/∂ξ_j², averaged over examples.
-
-    It is exact for a linear head with squared loss. For smooth heads its error is of third order
-    in the weights. It does not see ReLU's kink. Arguments are those of `exact`;
-    `hessian="gauss_newton"` takes a network's logits as linear in the masks, which is cheaper.
-
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
-    >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
-    0.0625
-    """
-    check_name("hessian", hessian, HESSIANS)
-    return run(_mean, check_case(head, x, y, keep, noise, weights), name="taylor", hessian=hessian)
-
-
-def taylor_by_site(
-    head: Model,
-    x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -94,33 +78,81 @@ def taylor_by_site(
     hessian: str = "full",
     key: Array | None = None,
     num_probes: int = 16,
+    progress: bool | None = None,
+) -> Any:
+    """The second-order approximation ½·Σ_j v_j·∂²f/∂ξ_j², averaged over examples.
+
+    It is exact for a linear head with squared loss. For smooth heads its error is of third order
+    in the weights. It does not see ReLU's kink. Arguments are those of `exact`;
+    `hessian="gauss_newton"` takes a network's logits as linear in the masks, which is cheaper.
+
+    A large network's term takes too long to compute exactly, and is refused at once. With a `key`
+    the result is an unbiased `Estimate`, from `num_probes` random directions for each example.
+
+    >>> from dropreg import Head
+    >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
+    >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
+    0.0625
+    """
+    check_name("hessian", hessian, HESSIANS)
+    question = Question(head, x, y, keep, noise, weights)
+    if key is not None:
+        return _terms(question, hessian, key, num_probes, progress)[_SUM]
+    return measure(
+        lambda case, _: run(_mean, case, name="taylor", hessian=hessian), question, None, progress
+    )
+
+
+def taylor_by_site(
+    head: Model,
+    x: Any,
+    y: ArrayLike | None = None,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str = "bernoulli",
+    hessian: str = "full",
+    key: Array | None = None,
+    num_probes: int = 16,
+    progress: bool | None = None,
 ) -> dict[str, Estimate]:
     """The terms of `taylor`, one for each site.
 
     Without a key they are exact, and `stderr` is 0. With one, each is an unbiased estimate from
-    `num_probes` random directions for each example, independent of the other sites'.
+    `num_probes` random directions for each example. They are independent of the other sites',
+    except in a large network, where each direction serves all sites.
     """
     check_name("hessian", hessian, HESSIANS)
-    case = check_case(head, x, y, keep, noise, weights)
-    if key is None:
-        terms = run(_exact_terms, case, hessian=hessian)
-    else:
-        num_probes = check_count("num_probes", num_probes, minimum=2)
-        terms = run(probed_taylor, case, check_key(key), hessian=hessian, num_probes=num_probes)
-    by_site = zip(*terms, strict=True)
-    return {
-        site.name: Estimate(*each) for site, each in zip(case.model.sites, by_site, strict=True)
-    }
+    terms = _terms(Question(head, x, y, keep, noise, weights), hessian, key, num_probes, progress)
+    return {name: term for name, term in terms.items() if name != _SUM}
+
+
+def _terms(
+    question: Question, hessian: str, key: Array | None, num_probes: int, progress: bool | None
+) -> dict[str, Estimate]:
+    if key is not None:
+        key, num_probes = check_key(key), check_count("num_probes", num_probes, minimum=2)
+
+    def by_name(case: Case, key: Array | None) -> dict[str, Estimate]:
+        if key is None:
+            terms = run(_exact_terms, case, hessian=hessian)
+        else:
+            terms = run(probed_taylor, case, key, hessian=hessian, num_probes=num_probes)
+        names = [*(site.name for site in case.model.named_sites), _SUM]
+        return dict(zip(names, map(Estimate, *terms), strict=True))
+
+    return measure(by_name, question, key, progress)
 
 
 def _exact_terms(case: Case, *, hessian: str) -> Estimate:
-    return Estimate.exact(case.simplest().map(lambda block: taylor_terms(block, hessian)).mean(0))
+    terms = case.simplest().map(lambda block: taylor_terms(block, hessian))
+    return Estimate.exact(with_total(terms.mean(0)))
 
 
 def gaussian(
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -142,8 +174,8 @@ def gaussian(
     0.25
     """
     num_points = check_count("num_points", num_points)
-    return run(
-        _mean, check_case(head, x, y, keep, noise, weights), name="gaussian", num_points=num_points
+    return _measure(
+        _mean, Question(head, x, y, keep, noise, weights), name="gaussian", num_points=num_points
     )
 
 
@@ -161,7 +193,7 @@ def _as_head(case: Case, reason: str) -> Case:
 def bounds(
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -178,7 +210,7 @@ def bounds(
     >>> print(f"{lower:.6f} {upper:.6f}")
     0.002493 0.002500
     """
-    return run(_bounds, check_case(head, x, y, keep, noise, weights))
+    return _measure(_bounds, Question(head, x, y, keep, noise, weights))
 
 
 def _bounds(case: Case) -> Bounds:
@@ -191,7 +223,7 @@ def _bounds(case: Case) -> Bounds:
 def published_eq19(
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -207,7 +239,7 @@ def published_eq19(
     >>> float(published_eq19(Head(jnp.ones((1, 1))), jnp.ones((1, 1)), jnp.ones((1, 1)), keep=0.5))
     0.0
     """
-    return run(_published_eq19, check_case(head, x, y, keep, noise, weights))
+    return _measure(_published_eq19, Question(head, x, y, keep, noise, weights))
 
 
 def _published_eq19(case: Case) -> Array:

@@ -10,21 +10,26 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import as_real_array, check_count, check_key
-from dropreg.core.estimate import Estimate
+from dropreg.core.estimate import Estimate, Tolerance
+from dropreg.core.numerics import safe_sqrt
+from dropreg.core.progress import tracking
 from dropreg.core.targets import weigh
 from dropreg.models.sites import Keep
-from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
+from dropreg.penalty.sampled import DEFAULT_SAMPLES, Budget, warn_unless
+from dropreg.routes.batches import Question, measure
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case
+from dropreg.routes.gauss_newton import check_derivatives
 from dropreg.routes.intervals import inference_gap_bounds
-from dropreg.routes.matching import matching_l2
+from dropreg.routes.matching import MatchingL2, matching_l2, num_probes
 from dropreg.routes.method import best_penalty, choose, run_within_budget
 from dropreg.routes.sampling import Effort, Statistic, sample
 from dropreg.routes.scout import Concern
-from dropreg.routes.second_order import gap_terms
+from dropreg.routes.second_order import gap_terms, gaps_are_affordable, probed_gaps
 
 # Among many error bars, a few always rest on one mask.
 _VOUCHED_SHARE = 0.8
+_PROBES = 32
 
 
 class L2Gap(NamedTuple):
@@ -36,7 +41,9 @@ class L2Gap(NamedTuple):
         l2: λ‖W‖².
         anisotropy: The second-order penalty minus `l2`.
         nonlinearity: `penalty` minus the second-order penalty.
-        stderr: The standard error of `penalty` and `nonlinearity`; 0 if they are exact.
+        stderr: The standard error of `penalty`; 0 if it is exact.
+        l2_stderr, anisotropy_stderr, nonlinearity_stderr: Likewise. The first two are 0 unless the
+            second-order penalty was probed. λ has the relative error of `l2`.
     """
 
     penalty: Array
@@ -45,6 +52,9 @@ class L2Gap(NamedTuple):
     anisotropy: Array
     nonlinearity: Array
     stderr: Array
+    l2_stderr: Array
+    anisotropy_stderr: Array
+    nonlinearity_stderr: Array
 
     @property
     def gap(self) -> Array:
@@ -60,6 +70,7 @@ class InferenceGap(NamedTuple):
         taylor: Its second-order approximation ½φ″(μ)s².
         lower, upper: Proven bounds; infinite for a whole network, or a function of your own.
         stderr: The standard error of `gap`; 0 if it is exact.
+        taylor_stderr: That of `taylor`, which is probed in a large network.
     """
 
     gap: Array
@@ -67,30 +78,34 @@ class InferenceGap(NamedTuple):
     lower: Array
     upper: Array
     stderr: Array
+    taylor_stderr: Array
 
 
 def l2_gap(
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
     noise: str = "bernoulli",
     key: Array | None = None,
-    num_samples: int = DEFAULT_SAMPLES,
+    num_samples: int | None = None,
+    rtol: float | None = None,
+    progress: bool | None = None,
 ) -> L2Gap:
     """Splits the penalty into plain L2, anisotropy and nonlinearity.
 
     With v = (1 − keep)/keep and H the loss's Hessian in z, the matching strength is
-    λ = ½·mean_i[mean_j(v_j·x_ij²)·tr(H_i)/k]. In a network, each site is matched on the kernel
-    that reads it, the second-order penalty is the Gauss–Newton one, and λ is `l2` over the squared
-    norm of all those kernels.
+    λ = ½·mean_i[mean_j(v_j·x_ij²)·tr(H_i)/k]. In a network, each site is matched on the weights
+    that read or write it, the second-order penalty is the Gauss–Newton one, and λ is `l2` over the
+    squared norm of all those weights. Where a Jacobian is too large, these are probed at random.
 
     Args:
         head, x, y, keep, weights, noise: As for `penalty.exact`.
-        key, num_samples: For `penalty.monte_carlo`, where there is no formula and the masks are
-            more than 16 times `num_samples`. Without a key, the penalty must be exact.
+        key, num_samples, rtol, progress: For `penalty.monte_carlo`, where there is no formula and
+            the masks are more than 16 times `num_samples`. Without a key, all must be exact. By
+            default a large model stops early at an `rtol` of 0.05, or takes 64 masks on batches.
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [0.0]]))
@@ -98,23 +113,34 @@ def l2_gap(
     >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
     (2.25, 1.25, 1.0)
     """
-    case = check_case(head, x, y, keep, noise, weights)
-    gap, vouched = run_within_budget(
-        _l2_gap, case, *_budget(key, num_samples), concern=Concern.MEAN_LOSS
+    question = Question(head, x, y, keep, noise, weights)
+    budget = Budget.of(question, num_samples, rtol, adaptive=True)
+
+    def split(case: Case, key: Array | None) -> dict[str, Any]:
+        num_samples, tolerance = budget.for_case(case)
+        probes = num_probes(case, key, num_samples)
+        return run_within_budget(
+            _l2_gap, case, key, num_samples, Concern.MEAN_LOSS, tolerance, num_probes=probes
+        )
+
+    found = measure(split, question, None if key is None else check_key(key), progress)
+    warn_unless(found["penalty"].converged, "the penalty", tolerance=budget.may_stop)
+    return found["gap"]
+
+
+def _l2_gap(
+    case: Case, key: Array | None, tolerance: Tolerance | None, *, num_samples: int, num_probes: int
+) -> dict[str, Any]:
+    penalty = best_penalty(case, key, tolerance, num_samples=num_samples)
+    match = MatchingL2(*(each[-1] for each in matching_l2(case, key, num_probes=num_probes)))
+    parts = match.l2, match.second_order - match.l2, penalty.mean - match.second_order
+    rest = (
+        safe_sqrt(penalty.stderr**2 + match.second_order_stderr**2)
+        if num_probes
+        else penalty.stderr
     )
-    warn_unless(vouched, "the penalty")
-    return gap
-
-
-def _budget(key: Array | None, num_samples: int) -> tuple[Array | None, int]:
-    return None if key is None else check_key(key), check_count("num_samples", num_samples, 2)
-
-
-def _l2_gap(case: Case, key: Array | None, *, num_samples: int) -> tuple[L2Gap, Array]:
-    penalty, stderr, _, vouched = best_penalty(case, key, num_samples=num_samples)
-    match = matching_l2(case)
-    taylor, l2 = match.gauss_newton.sum(), match.l2.sum()
-    return L2Gap(penalty, match.total_strength, l2, taylor - l2, penalty - taylor, stderr), vouched
+    errors = penalty.stderr, match.l2_stderr, match.anisotropy_stderr, rest
+    return {"gap": L2Gap(penalty.mean, match.strength, *parts, *errors), "penalty": penalty}
 
 
 def inference_gap(
@@ -126,6 +152,7 @@ def inference_gap(
     noise: str = "bernoulli",
     key: Array | None = None,
     num_samples: int = DEFAULT_SAMPLES,
+    progress: bool | None = None,
 ) -> InferenceGap:
     """The ensemble of thinned networks minus the single network, for each example and output.
 
@@ -140,19 +167,19 @@ def inference_gap(
     """
     case = check_case(head, x, NO_TARGETS, keep, noise, weights)
     axes = 0 if weights is None else as_real_array("weights", weights).ndim
-    gap, vouched = run_within_budget(
-        _inference_gap,
-        case,
-        *_budget(key, num_samples),
-        concern=Concern.EVERY_OUTPUT,
-        weighted_axes=axes,
-    )
+    key = None if key is None else check_key(key)
+    num_samples = check_count("num_samples", num_samples, 2)
+    check_derivatives(case)
+    with tracking(progress, case.model.is_large):
+        gap, vouched = run_within_budget(
+            _inference_gap, case, key, num_samples, Concern.EVERY_OUTPUT, weighted_axes=axes
+        )
     warn_unless(vouched, "many of the gaps")
     return gap
 
 
 def _inference_gap(
-    case: Case, key: Array | None, *, num_samples: int, weighted_axes: int
+    case: Case, key: Array | None, tolerance: None, *, num_samples: int, weighted_axes: int
 ) -> tuple[InferenceGap, Array]:
     def pool(block: Case, values: Array) -> Array:
         """Over positions, if they have weights. Examples are pooled once all are done."""
@@ -171,7 +198,11 @@ def _inference_gap(
         return 0 * sizes, float(jnp.finfo(sizes.dtype).eps) * sizes
 
     linear = case.as_linear()
-    taylor = over(linear, gap_terms)
+    if key is None or gaps_are_affordable(linear):
+        taylor = over(linear, gap_terms)
+        taylor_stderr = jnp.zeros_like(taylor)
+    else:
+        taylor, taylor_stderr = probed_gaps(case, key, _PROBES, pool, weighted_axes > 0)
     if linear.is_head:
         lower, upper = over(linear, lambda block: block.by_position(inference_gap_bounds))
     else:
@@ -194,6 +225,6 @@ def _inference_gap(
             Effort(min(max(num_samples // 64, 12), 128), 4),
             num_samples=num_samples,
         )
-    fields = found.mean, taylor, lower, upper, jax.lax.stop_gradient(found.stderr)
+    fields = found.mean, taylor, lower, upper, *jax.lax.stop_gradient((found.stderr, taylor_stderr))
     gap = InferenceGap(*(jnp.moveaxis(each, int(not weighted_axes), -1) for each in fields))
     return gap, found.converged.mean() >= _VOUCHED_SHARE

@@ -1,171 +1,159 @@
 """The penalty broken down by dropout site."""
 
-import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+import re
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from dropreg.core.checks import check_count, check_key
-from dropreg.models.sites import Keep
-from dropreg.penalty.sampled import DEFAULT_SAMPLES, warn_unless
-from dropreg.routes.entry import Model, check_case, run
-from dropreg.routes.matching import matched_sites, matching_l2
-from dropreg.routes.method import best_penalty, run_within_budget
+from dropreg.core import progress as reporting
+from dropreg.core.checks import check_key
+from dropreg.core.estimate import Estimate
+from dropreg.models import links
+from dropreg.models.sites import Keep, NamedSite
+from dropreg.penalty.breakdown import NO_MATCH, Breakdown, LayerPenalty, Place
+from dropreg.penalty.sampled import Budget, warn_unless
+from dropreg.routes.alone import each_site_alone
+from dropreg.routes.batches import Question, measure
+from dropreg.routes.case import Case
+from dropreg.routes.entry import OVERFLOW, Model, run
+from dropreg.routes.matching import MatchingL2, matching_l2, num_probes
+from dropreg.routes.method import best_penalty, choose, run_within_budget
+from dropreg.routes.plans import has_unseen_outcomes
 from dropreg.routes.scout import Concern
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+# In a large model, a site alone is so much quieter than all of them that it needs fewer masks.
+_MASKS_FOR_ONE_AT_A_SITE = 8
+_ALL = ""
 
 
-class LayerPenalty(NamedTuple):
-    """Dropout at one site alone, or at all of them.
+def _blocks(named: list[NamedSite]) -> list[str]:
+    """Each name up to its first module that is one of a numbered series."""
 
-    Attributes:
-        penalty, stderr: What it adds to the loss; the error is 0 if that is exact.
-        second_order: The Gauss–Newton penalty.
-        strength: The matching L2 strength λ on the kernel that reads the site; NaN if none does.
-        l2: λ‖W‖²; 0 if no kernel reads the site.
-    """
+    def numbered(name: str) -> list[tuple[str, str]]:
+        return [(name[: at.start()], at[0]) for at in re.finditer(r"\d+(?=[./])", name)]
 
-    penalty: float
-    stderr: float
-    second_order: float
-    strength: float
-    l2: float
+    pairs = {pair for site in named for pair in numbered(site.name)}
 
-
-def _rate(keep: float | np.ndarray) -> str:
-    low, high = np.min(keep), np.max(keep)
-    return f"{low:g}" if low == high else f"{low:.2g}–{high:.2g}"
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Breakdown:
-    """Each site's penalty when only it drops units, and the penalty when all do. Print it."""
-
-    keep: dict[str, float | np.ndarray]
-    sites: dict[str, LayerPenalty]
-    total: LayerPenalty
-
-    @property
-    def interaction(self) -> float:
-        """The total minus the sum over sites."""
-        return self.total.penalty - sum(site.penalty for site in self.sites.values())
-
-    @property
-    def interaction_stderr(self) -> float:
-        parts = [self.total, *self.sites.values()] if len(self.sites) > 1 else []
-        return math.hypot(*(part.stderr for part in parts))
-
-    def __repr__(self) -> str:
-        def cells(part: LayerPenalty) -> list[str]:
-            missed = (part.penalty - part.second_order) / part.penalty if part.penalty else 0
-            strength = "none" if math.isnan(part.strength) else f"{part.strength:.3g}"
-            formulas = f"{part.second_order:.4g}", f"{missed:z.0%}", strength, f"{part.l2:.4g}"
-            return [f"{part.penalty:.4g}", f"{part.stderr:.1g}", *formulas]
-
-        rows = [["site", "keep", "penalty", "±", "2nd order", "it misses", "L2 λ", "λ‖W‖²"]]
-        rows += [[name, _rate(self.keep[name]), *cells(part)] for name, part in self.sites.items()]
-        rows.append(
-            ["interaction", "", f"{self.interaction:.4g}", f"{self.interaction_stderr:.1g}"]
+    def block(site: NamedSite) -> str:
+        if site.step is not None:
+            return re.split("[./#]", site.name)[0] + f"#{site.step + 1}"
+        series = (
+            stem + number
+            for stem, number in numbered(site.name)
+            if sum(other == stem for other, _ in pairs) > 1
         )
-        rows.append(["all", "", *cells(self.total)])
-        width = max(len(row[0]) for row in rows)
-        return "\n".join(
-            row[0].ljust(width) + "".join(f"{cell:>11}" for cell in row[1:]) for row in rows
-        )
+        return next(series, site.name)
 
-    def figure(self) -> "Figure":
-        """A bar for each site; save it with `.savefig(path)`."""
-        from matplotlib.figure import Figure  # slow to import
+    return list(map(block, named))
 
-        parts = [
-            *self.sites.values(),
-            LayerPenalty(self.interaction, self.interaction_stderr, *[math.nan] * 3),
-            self.total,
-        ]
-        penalty, stderr, second_order, strength, l2 = np.array(parts).T
-        places = np.arange(len(parts))
-        figure = Figure((9, 1.6 + 0.4 * len(parts)), dpi=110, layout="constrained")
-        left, right = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
-        colours = ["#9ecae1"] * len(self.sites) + ["0.8", "#6baed6"]
-        left.barh(
-            places,
-            penalty,
-            xerr=1.96 * stderr,
-            color=colours,
-            label="penalty, with its 95% interval",
+
+def _places(case: Case) -> list[Place]:
+    named = case.model.named_sites
+    if case.is_head:
+        return [Place(named[0].name, "input", "reader", 0)]
+    graph = case.runner.graph
+    kinds = [links.kind_of(graph, index) for index in range(len(graph.sites))]
+
+    def place(site: NamedSite, block: str) -> Place:
+        own = [link for link in links.links(graph) if link.site == site.site]
+        weights = frozenset(
+            (links.stored_weights(graph, link.weights), graph.loops[link.weights] and site.step)
+            for link in own
         )
-        left.plot(second_order, places, "D", color="tab:orange", label="second order")
-        left.plot(
-            np.where(np.isnan(strength), np.nan, l2),
-            places,
-            "o",
-            color="tab:green",
-            label="matching L2",
+        match = "+".join(dict.fromkeys(link.role for link in own))
+        return Place(block, kinds[site.site], match or NO_MATCH, weights)
+
+    return list(map(place, named, _blocks(named)))
+
+
+def _penalties(case: Case, key: Array, budget: Budget) -> list[Estimate]:
+    """Of each named site alone, and last of all."""
+    sites = len(case.model.named_sites)
+    keys, (num_samples, tolerance) = jax.random.split(key, sites + 1), budget.for_case(case)
+
+    def sample(key: Array, on: np.ndarray, tolerance: Any) -> Estimate:
+        found = run_within_budget(
+            best_penalty, case.only(on), key, num_samples, Concern.MEAN_LOSS, tolerance
         )
-        left.axvline(0, color="black", linewidth=0.8)
-        names = [f"{name}, keep {_rate(keep)}" for name, keep in self.keep.items()]
-        left.set_yticks(places, [*names, "interaction", "all"], parse_math=False)
-        left.invert_yaxis()
-        left.set_xlabel("added to the loss")
-        right.barh(places, np.nan_to_num(strength), color="#a1d99b")
-        right.locator_params(axis="x", nbins=4)
-        right.set_xlabel("matching L2 strength λ")
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
-        return figure
+        return jax.device_get(found)
+
+    total = sample(keys[-1], np.ones(sites, bool), tolerance)
+    if sites == 1:
+        return [total, total]
+    sampled = case.model.is_large and not choose(case, num_samples)
+    if sampled and not has_unseen_outcomes(case, int(total.num_samples) * len(case)):
+        alone = each_site_alone(case, keys[0], int(total.num_samples) // _MASKS_FOR_ONE_AT_A_SITE)
+        if not all(np.isfinite(each.mean) for each in alone):
+            raise FloatingPointError(OVERFLOW)
+        return [*alone, total]
+    if tolerance:  # so that the sites' sum is about as precise as the total
+        tolerance = tolerance[0], tolerance[0] * abs(float(total.mean)) / math.sqrt(sites)
+    alone = []
+    for place in range(sites):
+        alone.append(sample(keys[place], np.arange(sites) == place, tolerance))
+        reporting.advance("each site", "sites", 1, sites)
+    return [*alone, total]
 
 
 def by_layer(
     key: Array,
     model: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
     noise: str = "bernoulli",
-    num_samples: int = DEFAULT_SAMPLES,
+    num_samples: int | None = None,
+    rtol: float | None = None,
+    progress: bool | None = None,
 ) -> Breakdown:
     """Measures each site alone and all together, exactly where that is possible.
 
-    Arguments are those of `penalty.monte_carlo`. The result holds plain numbers, so this does not
-    work under `jit`.
+    Args:
+        key, model, x, y, keep, weights, noise, progress: As for `penalty.monte_carlo`.
+        num_samples, rtol: As for `l2_gap`. In a large model, each site alone gets about an eighth
+            as many masks as the total took.
+
+    Returns:
+        A `Breakdown`. It holds plain numbers, so this does not work under `jit`.
     """
-    case = check_case(model, x, y, keep, noise, weights)
-    num_samples = check_count("num_samples", num_samples, minimum=2)
-    names = [site.name for site in case.model.sites]
-    keys = jax.random.split(check_key(key), len(names) + 1)
+    question = Question(model, x, y, keep, noise, weights)
+    budget = Budget.of(question, num_samples, rtol, adaptive=True)
+    keeps: dict[str, float | np.ndarray] = {}
+    places: dict[str, Place] = {}
 
-    doubtful: list[str] = []
+    def rows(case: Case, key: Array) -> dict[str, dict[str, Any]]:
+        names = [*(site.name for site in case.model.named_sites), _ALL]
+        for site, place in zip(case.model.named_sites, _places(case), strict=True):
+            rate = site.of(case.noise).keep
+            keeps[site.name], places[site.name] = rate if rate.ndim else float(str(rate)), place
+        probes = num_probes(case, key, budget.for_case(case)[0])
+        match = jax.device_get(run(matching_l2, case, key, num_probes=probes))
+        return {
+            "penalties": dict(zip(names, _penalties(case, key, budget), strict=True)),
+            "matches": dict(zip(names, map(MatchingL2, *match), strict=True)),
+        }
 
-    def measure(key: Array, on: np.ndarray) -> tuple[float, float]:
-        laws = zip(case.noise, on, strict=True)
-        alone = case.replace(noise=tuple(law if acts else law.off() for law, acts in laws))
-        estimate = run_within_budget(
-            best_penalty, alone, key, num_samples, concern=Concern.MEAN_LOSS
+    found = measure(rows, question, check_key(key), progress)
+    doubtful = [name or "all" for name, each in found["penalties"].items() if not each.converged]
+    warn_unless(not doubtful, ", ".join(map(repr, doubtful)), tolerance=budget.may_stop)
+
+    def row(name: str) -> LayerPenalty:
+        penalty, match = found["penalties"][name], found["matches"][name]
+        # A scan's last step may lack the kernel that its other steps have.
+        if name and match.l2 == 0 < match.second_order:
+            places[name] = places[name]._replace(match=NO_MATCH)
+        matched = any(places[each].match != NO_MATCH for each in ([name] if name else places))
+        numbers = (
+            *(penalty.mean, penalty.stderr, match.second_order),
+            match.strength if matched else math.nan,
+            *(match.l2, match.second_order_stderr, match.l2_stderr),
         )
-        if not estimate.converged:
-            doubtful.append("all" if on.all() else names[on.argmax()])
-        return float(estimate.mean), float(estimate.stderr)
+        return LayerPenalty(*map(float, numbers))
 
-    match, read = jax.device_get(run(matching_l2, case)), matched_sites(case)
-    total = measure(keys[-1], np.ones(len(names), bool))
-    sites = {
-        name: LayerPenalty(
-            *(measure(keys[index], np.arange(len(names)) == index) if len(names) > 1 else total),
-            float(match.gauss_newton[index]),
-            float(match.strength[index]) if index in read else math.nan,
-            float(match.l2[index]),
-        )
-        for index, name in enumerate(names)
-    }
-    warn_unless(not doubtful, ", ".join(map(repr, doubtful)))
-    strength = float(match.total_strength) if read else math.nan
-    overall = LayerPenalty(*total, float(match.gauss_newton.sum()), strength, float(match.l2.sum()))
-    keeps = (law.keep if law.keep.ndim else float(str(law.keep)) for law in case.noise)
-    return Breakdown(dict(zip(names, keeps, strict=True)), sites, overall)
+    return Breakdown(keeps, {name: row(name) for name in places}, row(_ALL), places)

@@ -8,6 +8,7 @@ from jax import Array
 from jax.scipy.special import entr
 
 from dropreg.core.checks import check_count, check_key
+from dropreg.core.progress import tracking
 from dropreg.models.sites import Keep
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case
@@ -42,6 +43,7 @@ def mc_dropout(
     keep: Keep = None,
     noise: str = "bernoulli",
     num_samples: int = 100,
+    progress: bool | None = None,
 ) -> DropoutPrediction:
     """Predicts with dropout on. Layers before the first site run once, and memory is bounded.
 
@@ -56,9 +58,10 @@ def mc_dropout(
     """
     num_samples = check_count("num_samples", num_samples, minimum=2)
     case = check_case(model, x, NO_TARGETS, keep, noise)
-    return run_sampled(
-        _predict, case, check_key(key), concern=Concern.OUTPUTS, num_samples=num_samples
-    )
+    with tracking(progress, case.model.is_large):
+        return run_sampled(
+            _predict, case, check_key(key), concern=Concern.OUTPUTS, num_samples=num_samples
+        )
 
 
 def _entropy(case: Case, p: Array) -> Array:

@@ -1,5 +1,6 @@
 """The Monte-Carlo route."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +12,9 @@ from jax.typing import ArrayLike
 
 from dropreg.core.checks import as_real_array, check_count, check_key, check_name, is_traced
 from dropreg.core.devices import check_mesh, replicate
-from dropreg.core.estimate import Estimate
+from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.models.sites import Keep, check_masks
+from dropreg.routes.batches import Question, measure
 from dropreg.routes.case import Case
 from dropreg.routes.common_masks import average_given, sample_shared
 from dropreg.routes.entry import Model, check_case, run
@@ -21,13 +23,60 @@ from dropreg.routes.scout import Concern, run_sampled
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
+# For a large model: on arrays, and on batches.
+_LARGE_RTOL, _LARGE_SAMPLES = 0.05, 64
+
+
+@dataclasses.dataclass
+class Budget:
+    """How long to sample. If `adaptive`, a large model does not get the full default."""
+
+    num_samples: int | None
+    tolerance: Tolerance | None
+    adaptive: bool
+    in_batches: bool
+    # Whether some case was given a tolerance.
+    may_stop: bool = False
+
+    @staticmethod
+    def of(
+        question: Question,
+        num_samples: int | None,
+        rtol: ArrayLike | None,
+        atol: ArrayLike | None = None,
+        adaptive: bool = False,
+    ) -> "Budget":
+        tolerance = None
+        if rtol is not None or atol is not None:
+            if question.in_batches:
+                raise ValueError(
+                    "batches are read once, so they cannot be sampled to a tolerance; "
+                    "pass num_samples"
+                )
+            tolerance = _check_tolerance("rtol", rtol), _check_tolerance("atol", atol)
+        if num_samples is not None:
+            num_samples = check_count("num_samples", num_samples, minimum=2)
+        return Budget(num_samples, tolerance, adaptive, question.in_batches, bool(tolerance))
+
+    def for_case(self, case: Case) -> tuple[int, Tolerance | None]:
+        if self.num_samples or self.tolerance:
+            return self.num_samples or _DEFAULT_LIMIT, self.tolerance
+        if not (self.adaptive and case.model.is_large):
+            return DEFAULT_SAMPLES, None
+        if self.in_batches:
+            return _LARGE_SAMPLES, None
+        self.may_stop = True
+        return DEFAULT_SAMPLES, (
+            _check_tolerance("rtol", _LARGE_RTOL),
+            _check_tolerance("atol", None),
+        )
 
 
 def monte_carlo(
     key: Array,
     head: Model,
     x: Any,
-    y: ArrayLike,
+    y: ArrayLike | None = None,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -38,6 +87,7 @@ def monte_carlo(
     variance_reduction: bool = True,
     masks: str | Mapping[str, ArrayLike] = "independent",
     mesh: Mesh | None = None,
+    progress: bool | None = None,
 ) -> Estimate:
     """An unbiased estimate of the penalty, with its standard error, for any head or network.
 
@@ -57,6 +107,7 @@ def monte_carlo(
         masks: "independent" for each example; "shared" by all examples; or your own, by site, as
             (samples, n, *shape) or (samples, *shape). The last two have no variance reduction.
         mesh: Devices to spread the samples over. The result is the same up to rounding.
+        progress: Whether to show a bar for a large model or for batches; by default, on a terminal.
 
     >>> import jax, jax.numpy as jnp
     >>> from dropreg import Head
@@ -66,34 +117,31 @@ def monte_carlo(
     >>> print(f"{estimate.mean:.2f}")
     1.25
     """
-    key, case = check_key(key), check_case(head, x, y, keep, noise, weights)
+    key, question = check_key(key), Question(head, x, y, keep, noise, weights)
     if isinstance(masks, Mapping):
-        if noise != "bernoulli" or any(
-            each is not None for each in (num_samples, rtol, atol, mesh)
-        ):
-            raise ValueError("given masks take no num_samples, rtol, atol, noise or mesh")
-        estimate = _average_given(case, masks)
+        options = num_samples, rtol, atol, mesh
+        if noise != "bernoulli" or y is None or any(each is not None for each in options):
+            raise ValueError("given masks take no num_samples, rtol, atol, noise, mesh or batches")
+        estimate = _average_given(check_case(*question), masks)
         warn_unless(estimate.converged, "the mean over these masks", "give more of them")
         return estimate
     check_name("masks", masks, ("independent", "shared"))
-    tolerance = None
-    if rtol is not None or atol is not None:
-        tolerance = _check_tolerance("rtol", rtol), _check_tolerance("atol", atol)
-    if num_samples is None:
-        num_samples = DEFAULT_SAMPLES if tolerance is None else _DEFAULT_LIMIT
-    options: dict[str, Any] = {
-        "num_samples": check_count("num_samples", num_samples, minimum=2),
-        "mesh": check_mesh(mesh),
-    }
-    if masks == "shared":
-        estimate = run(sample_shared, case, key, tolerance, **options)
-    elif variance_reduction:
-        estimate = run_sampled(
-            sample_penalty, case, key, tolerance, concern=Concern.MEAN_LOSS, **options
-        )
-    else:
-        estimate = run(sample_penalty, case, key, tolerance, variance_reduction=False, **options)
-    estimate = replicate(estimate, options["mesh"])
+    budget, mesh = Budget.of(question, num_samples, rtol, atol), check_mesh(mesh)
+
+    def sample(case: Case, key: Array) -> Estimate:
+        num_samples, tolerance = budget.for_case(case)
+        options: dict[str, Any] = {"num_samples": num_samples, "mesh": mesh}
+        if masks == "shared":
+            found = run(sample_shared, case, key, tolerance, **options)
+        elif variance_reduction:
+            found = run_sampled(
+                sample_penalty, case, key, tolerance, concern=Concern.MEAN_LOSS, **options
+            )
+        else:
+            found = run(sample_penalty, case, key, tolerance, variance_reduction=False, **options)
+        return replicate(found, mesh)
+
+    estimate, tolerance = measure(sample, question, key, progress), budget.tolerance
     if not is_traced(estimate.converged) and not estimate.converged:
         found = f"{estimate.mean:.6g} ± {estimate.stderr:.2g}"
         if tolerance and estimate.stderr > tolerance[1] + tolerance[0] * abs(float(estimate.mean)):
@@ -110,11 +158,15 @@ def monte_carlo(
     return estimate
 
 
-def warn_unless(vouched: Any, what: str, advice: str = "raise num_samples") -> None:
+def warn_unless(
+    vouched: Any, what: str, advice: str = "raise num_samples", tolerance: bool = False
+) -> None:
     """For a public function to call on a result that may be traced."""
     if not is_traced(vouched) and not vouched:
+        wide = "is wider than the tolerance, or " * tolerance
         warnings.warn(
-            f"the error bar of {what} rests on a few rare masks, so it may be too small; {advice}",
+            f"the error bar of {what} {wide}rests on a few rare masks, so it may be too small; "
+            + advice,
             RuntimeWarning,
             stacklevel=3,
         )
@@ -129,7 +181,8 @@ def _check_tolerance(argument: str, value: ArrayLike | None) -> Any:
 
 def _average_given(case: Case, masks: Mapping[str, ArrayLike]) -> Estimate:
     given = check_masks(case.model.sites, masks, len(case), samples=True)
-    for index, (site, law) in enumerate(zip(case.model.sites, case.noise, strict=True)):
+    for index, site in enumerate(case.model.named_sites):
+        law = site.of(case.noise)
         if index not in given and (is_traced(law.drop) or law.drop.any()):
             raise ValueError(f"masks lacks the site {site.name!r}; give it masks, or a keep of 1")
     counts = {len(mask) for mask in given.values()}

@@ -3,11 +3,13 @@
 import dataclasses
 import enum
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -18,9 +20,12 @@ from dropreg.core.noise import Law
 from dropreg.core.numerics import matmul
 from dropreg.core.objective import Objective
 from dropreg.core.targets import weighted_total
+from dropreg.models.graph import Site
 from dropreg.models.linear import Linear, as_linear, is_linear
 from dropreg.models.masked import MaskedModel
 from dropreg.models.runner import Runner
+from dropreg.models.sites import places
+from dropreg.models.unrolling import has_short_loops, unrolled
 
 
 class Search(enum.IntEnum):
@@ -126,6 +131,17 @@ class Case:
         )
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *laws)
 
+    def only(self, on: np.ndarray) -> "Case":
+        """With noise at these named sites alone. The laws' shapes do not depend on which."""
+
+        def law(site: Site, law: Law, places: np.ndarray) -> Law:
+            acts = on[places].reshape(-1, *[1] * len(site.shape[1:]))
+            acts = np.broadcast_to(acts, site.shape) if len(places) > 1 else acts.item()
+            return jax.tree.map(partial(np.where, acts), law, law.off())
+
+        sites = self.model.sites
+        return self.replace(noise=tuple(map(law, sites, self.noise, places(sites))))
+
     def as_linear(self) -> "Case":
         """Before loading: a network whose logits are linear in one mask becomes a kernel."""
         return self.replace(model=as_linear(self.model)) if is_linear(self.model) else self
@@ -140,6 +156,15 @@ class Case:
     def runner(self) -> Runner:
         assert isinstance(self.model, Runner)
         return self.model
+
+    def unrolled(self) -> "Case":
+        """Before loading: with a site for each name, and no loops, unless one is too long."""
+        if self.is_head or not has_short_loops(self.runner.graph):
+            return self
+        model = dataclasses.replace(self.runner, graph=unrolled(self.runner.graph))
+        return self.replace(
+            model=model, noise=tuple(s.of(self.noise) for s in self.model.named_sites)
+        )
 
     @property
     def frontier(self) -> list[Array]:

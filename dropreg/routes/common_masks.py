@@ -34,11 +34,7 @@ def _over_batch(
 
 
 def _tally(changes: Array, rounding: Array) -> Tally:
-    squares, count = jax.lax.stop_gradient(changes - changes.mean()) ** 2, len(changes)
-    error, peak = (
-        jnp.sqrt(each / (count * (count - 1))) for each in (squares.sum(), squares.max())
-    )
-    return Tally(changes.mean(), error, peak, rounding, count * error**2)
+    return Tally.of(changes)._replace(rounding=rounding)
 
 
 def sample_shared(

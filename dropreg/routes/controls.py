@@ -21,6 +21,10 @@ _HARMONICS = 10
 _FREQUENCY = 2 * math.pi / 10
 # A curvature from few masks is noisy, so it is shrunk.
 _BEND = 0.75
+# A unit is an outlier if it has this share of the variance of the loss's linear change.
+_OUTLIER = 0.01
+# The coefficients of `features` before any sample is seen.
+PRIOR_SIZES = (1.0, 1.0, 0.5)
 
 
 class Waves(NamedTuple):
@@ -86,7 +90,7 @@ class Ridge(NamedTuple):
     variance: Array
 
     def __call__(self, noises: list[Array], _: Array) -> Array:
-        t = _dot(self.slopes, noises)
+        t = dot(self.slopes, noises)
         return CONTROL_STRENGTH * (t + self.bend[:, None] * (t * t - self.variance[:, None]))
 
 
@@ -94,7 +98,7 @@ class Ridge(NamedTuple):
 Control = Waves | Growth | Quadratic | Ridge
 
 
-def _dot(slopes: list[Array], noises: list[Array]) -> Array:
+def dot(slopes: list[Array], noises: list[Array]) -> Array:
     """From each site's (n, *shape) and (n, samples, *shape) to (n, samples)."""
     parts = zip(slopes, noises, strict=True)
     return jnp.stack([(a[:, None] * b).sum(range(2, b.ndim)) for a, b in parts]).sum(0)
@@ -233,10 +237,72 @@ def fit_ridge(case: Case, noises: list[Array]) -> tuple[Ridge, Array]:
         jnp.broadcast_to(law.variance, slope.shape) * slope
         for law, slope in zip(case.noise, slopes, strict=True)
     ]
-    variance = _dot(directions, [slope[:, None] for slope in slopes])[:, 0]
-    t, steepness = _dot(slopes, noises), _dot(directions, gradients) / variance[:, None]
+    variance = dot(directions, [slope[:, None] for slope in slopes])[:, 0]
+    t, steepness = dot(slopes, noises), dot(directions, gradients) / variance[:, None]
     t -= t.mean(1, keepdims=True)
     # A pilot that hardly dropped a unit has seen no curvature.
     spread = (t * t).mean(1)
     bend = jnp.where(spread > variance / 100, _BEND * (steepness * t).mean(1) / spread / 2, 0)
     return Ridge(slopes, bend, variance), change
+
+
+def outliers(slopes: list[Array], variances: list[Array]) -> tuple[list[Array], list[Array]]:
+    """Splits slopes, (n, ...) by site, into the many small ones and the few that stand out.
+
+    A unit that does so much alone, like a transformer's massive activations, is far from linear.
+    """
+    shares = [variance * slope**2 for variance, slope in zip(variances, slopes, strict=True)]
+    limit = _OUTLIER * jnp.stack([each.reshape(len(each), -1).sum(1) for each in shares]).sum(0)
+    small = [
+        jnp.where(jax.vmap(jnp.less_equal)(share, limit), slope, 0)
+        for share, slope in zip(shares, slopes, strict=True)
+    ]
+    return small, list(map(jnp.subtract, slopes, small))
+
+
+def linear_variance(slopes: list[Array], variances: list[Array]) -> Array:
+    """Of slopes·(ξ − 1), (n,)."""
+    scaled = [
+        (variance * slope)[:, None] for variance, slope in zip(variances, slopes, strict=True)
+    ]
+    return dot(slopes, scaled)[:, 0]
+
+
+def features(
+    parts: tuple[list[Array], list[Array]], noises: list[Array], variances: list[Array], bend: Array
+) -> tuple[Array, Array]:
+    """Controls of mean 0, (n, 3, samples), and their variances: both parts' sums, and a square."""
+    sums = [dot(part, noises) for part in parts]
+    spreads = [linear_variance(part, variances) for part in parts]
+    whole = spreads[0] + spreads[1]
+    square = bend[:, None] * ((sums[0] + sums[1]) ** 2 - whole[:, None])
+    return jnp.stack([*sums, square], 1), jnp.stack([*spreads, 2 * (bend * whole) ** 2], 1)
+
+
+def calibrate_ridge(
+    parts: tuple[list[Array], list[Array]], variances: list[Array], sums: Array, changes: Array
+) -> tuple[Ridge, Array]:
+    """Scales both parts of the slopes to fit a pilot's losses. Also gives the deviation left."""
+    unit = changes.std(-1, keepdims=True) + 1e-30
+    rest = (changes - changes.mean(-1, keepdims=True)) / unit
+
+    def fitted(features: Array, variances: Array, prior: float, weight: float) -> Array:
+        """As if `weight` more samples had agreed with the `prior`."""
+        gram = weight * variances[..., None] * jnp.eye(features.shape[1], dtype=unit.dtype)[None]
+        misfit = rest - prior * features.sum(1)
+        return prior + _regress(features, misfit[:, None], gram)[..., 0]
+
+    spreads = jnp.stack([linear_variance(part, variances) for part in parts], 1) / unit**2
+    sizes = fitted(sums / unit[..., None], spreads, 1, 1).clip(0, 2)
+    t, variance = (
+        (sizes[..., None] * sums).sum(1) / unit,
+        (sizes**2 * spreads).sum(1, keepdims=True),
+    )
+    rest -= t
+    bend = fitted((t * t)[:, None], 2 * variance**2, 0, 4)
+    slopes = [
+        jax.vmap(lambda size, *own: size[0] * own[0] + size[1] * own[1])(sizes, *both)
+        for both in zip(*parts, strict=True)
+    ]
+    left = (unit * (rest - bend * t * t)).std(-1, ddof=3)
+    return Ridge(slopes, (bend / unit)[:, 0], (variance * unit**2)[:, 0]), left

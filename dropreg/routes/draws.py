@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from dropreg.core import progress
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
 from dropreg.core.masks import mix_words, random_words
@@ -80,11 +81,17 @@ def map_runs(
     *arrays: Any,
     cost: int = 1,
     mesh: Mesh | None = None,
+    stage: str = "pilot",
+    total: int | None = None,
 ) -> Any:
-    """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`."""
+    """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`.
+
+    Progress is reported as that of `stage`, which has `total` masks in all.
+    """
     source = run_source(case, key, length)
 
     def block(place: Array, owners: Array, *arrays: Any) -> Any:
+        progress.report(case.model.is_large, stage, "masks", len(place) * length, total)
         return function(source(case.take(owners), place[0], len(place)), owners, *arrays)
 
     size = 2 * block_entries() // (cost * length * case.model.width)

@@ -49,6 +49,8 @@ def check_case(
     if y is NO_TARGETS:
         bound = bound._replace(objective=Objective(bound.objective.activation, _no_loss, "indices"))
         y = np.zeros((bound.rows, *bound.model.logit_shape[1:]), np.int32)
+    elif isinstance(model, DropoutNet):
+        model.check_labels(x, y)
     objective, y, weights = bound.targets(y, weights)
     return Case(bound.model, laws, objective, bound.x, y, weights)
 

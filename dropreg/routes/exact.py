@@ -8,6 +8,7 @@ from jax import Array
 
 from dropreg.core.numerics import jacobian, matmul
 from dropreg.models import structure
+from dropreg.models.graph import DROP
 from dropreg.models.runner import MAX_JACOBIAN
 from dropreg.routes.case import Case
 from dropreg.routes.transforms import Terms, cgf, map_sums, split_sum
@@ -54,10 +55,13 @@ def exp_terms(case: Case) -> Array:
 
 def is_deep_linear(case: Case, any_size: bool) -> bool:
     graph = case.runner.graph
+    if not all(node.kind == DROP or structure.is_linear(graph, node) for node in graph.noisy_nodes):
+        return False
+    graph = case.unrolled().runner.graph
     drops = [node for node in structure.drops(graph) if node.inputs[0] in graph.sources]
     later = sum(graph.size(node.outputs[0]) for node in drops)
     fits = any_size or (later + case.model.num_logits) * case.model.units <= MAX_JACOBIAN
-    return fits and structure.is_deep_linear(graph)
+    return fits and not graph.longest_loop and structure.is_deep_linear(graph)
 
 
 def deep_linear_terms(case: Case) -> Array:

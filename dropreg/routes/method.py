@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from dropreg.core.estimate import Estimate
+from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.models.linear import is_linear
 from dropreg.routes import central_limit, enumeration, exact, integral
 from dropreg.routes.case import Case
@@ -66,7 +66,7 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
         if objective.activation in ("sigmoid", "tanh") and not (listable and units <= _NARROW):
             return on_head(integral.logistic_terms, integral.logistic_gaps)
     elif named and objective.activation == "identity" and exact.is_deep_linear(case, for_gaps):
-        return Method(lambda case: case, exact.deep_linear_terms, exact.no_gaps)
+        return Method(Case.unrolled, exact.deep_linear_terms, exact.no_gaps)
     if listable:
         return Method(Case.simplest, enumeration.enumerated_terms, enumeration.enumerated_gaps)
     if budget is not None:
@@ -87,12 +87,14 @@ def _exactly(case: Case, method: Method) -> Array:
     return method.form(case).map(lambda block: block.total(method.terms(block)))
 
 
-def best_penalty(case: Case, key: Array | None, *, num_samples: int) -> Estimate:
+def best_penalty(
+    case: Case, key: Array | None, tolerance: Tolerance | None, *, num_samples: int
+) -> Estimate:
     """Exact if it can be within the budget, or must be for lack of a key."""
     if method := choose(case, None if key is None else num_samples):
         return Estimate.exact(_exactly(case, method).mean())
     assert key is not None
-    return sample_penalty(case, key, num_samples=num_samples)
+    return sample_penalty(case, key, tolerance, num_samples=num_samples)
 
 
 def run_within_budget(
@@ -101,12 +103,17 @@ def run_within_budget(
     key: Array | None,
     num_samples: int,
     concern: Concern,
+    tolerance: Tolerance | None = None,
     **static: Any,
 ) -> Any:
     """Runs a route that calls `choose` with this budget."""
     if key is None or choose(case, num_samples, for_gaps=concern is not Concern.MEAN_LOSS):
-        return run(route, case, key, failure=TOO_SPREAD, num_samples=num_samples, **static)
-    return run_sampled(route, case, key, concern=concern, num_samples=num_samples, **static)
+        return run(
+            route, case, key, tolerance, failure=TOO_SPREAD, num_samples=num_samples, **static
+        )
+    return run_sampled(
+        route, case, key, tolerance, concern=concern, num_samples=num_samples, **static
+    )
 
 
 def _exact(case: Case) -> Array:
@@ -116,7 +123,7 @@ def _exact(case: Case) -> Array:
 
 
 def _gaussian(case: Case, **options: Any) -> Array:
-    return case.as_linear().map(partial(gaussian_penalties, **options))
+    return case.as_linear().unrolled().map(partial(gaussian_penalties, **options))
 
 
 def _taylor(case: Case, **options: Any) -> Array:

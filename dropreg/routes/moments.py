@@ -169,6 +169,8 @@ def entries(case: Case) -> int:
 def propagate(example: Case) -> tuple[Array, Array, Array]:
     """The logits' mean; their response to sources of noise, (sources, k, ...); their variances."""
     runner, graph = example.runner, example.runner.graph
+    if graph.longest_loop:
+        _refuse(f"a scan of {graph.longest_loop} steps")
     if tied := structure.tied_sites(graph):
         _refuse(f"{tied[0]}, where units share entries of the mask")
     values = [value for node in graph.noisy_nodes for value in node.outputs]

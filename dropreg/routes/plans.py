@@ -22,6 +22,8 @@ from dropreg.routes.tilts import Tilts
 _EVEN_SHARE = 0.1
 # A unit's rarer outcome must be expected this often for plain masks to do.
 _ENOUGH_EVENTS = 20
+# The masks in a large network's pilot, for each example.
+_GRADIENTS_AT_ONCE, _MOST_GRADIENTS, _MOST_VALUES = 8, 16, 48
 
 
 class Plan(NamedTuple):
@@ -131,6 +133,47 @@ def controlled_plan(case: Case, key: Array, length: int, runs_each: int, mesh: M
     # A control that plainly adds noise, as on a loss that grows exponentially, is switched off.
     helps = left <= 2 * jnp.maximum(plain, plain.mean()) if case.is_head else left < plain
     deviation = jnp.where(helps, left, plain)
+    counts = allocate_runs(deviation, runs_each)[:, None]
+    return Plan(counts, None, _only_where(helps, control), None, deviation)
+
+
+def calibrated_plan(
+    case: Case, key: Array, samples: int, runs_each: int, mesh: Mesh | None
+) -> Plan:
+    """Likewise for a large network: some masks give slopes, and fresh ones the slopes' worth."""
+    case, (first, second) = jax.lax.stop_gradient(case), jax.random.split(key)
+    length, examples = min(case.model.longest_run, _GRADIENTS_AT_ONCE), jnp.arange(len(case))
+    variances = [
+        jnp.broadcast_to(law.variance, (1, *site.shape))
+        for law, site in zip(case.noise, case.model.sites, strict=True)
+    ]
+
+    def gradients(runs: Runs, _: Array) -> list[Array]:
+        own = runs.case
+        losses = lambda noises: own.losses(own.clean[..., None] + own.change(noises)).sum()  # noqa: E731
+        return [each.mean(1) for each in jax.grad(losses)(runs.plain())]
+
+    def add(index: Array, slopes: list[Array]) -> list[Array]:
+        own = jax.random.fold_in(first, index)
+        found = map_runs(gradients, case, own, length, examples, cost=2, mesh=mesh)
+        return [slope + each / count for slope, each in zip(slopes, found, strict=True)]
+
+    count = min(max(samples // (32 * length), 1), _MOST_GRADIENTS // length)
+    zeros = [jnp.zeros((len(case), *site.shape), case.model.dtype) for site in case.model.sites]
+    parts = controls.outliers(jax.lax.fori_loop(0, count, add, zeros), variances)
+
+    def study(runs: Runs, owners: Array) -> tuple[Array, Array]:
+        noises = runs.plain()
+        sums = jnp.stack([controls.dot(take(part, owners), noises) for part in parts], 1)
+        return loss_changes(runs.case, runs.case.change(noises)), sums
+
+    each = min(max(samples // (16 * length), 8 // length), _MOST_VALUES // length)
+    changes, sums = map_runs(study, case, second, length, jnp.repeat(examples, each), mesh=mesh)
+    changes = changes.reshape(len(case), -1)
+    sums = sums.reshape(len(case), each, 2, length).swapaxes(1, 2).reshape(len(case), 2, -1)
+    control, left = controls.calibrate_ridge(parts, variances, sums, changes)
+    helps = left < 1.2 * changes.std(-1)
+    deviation = jnp.where(helps, left, changes.std(-1))
     counts = allocate_runs(deviation, runs_each)[:, None]
     return Plan(counts, None, _only_where(helps, control), None, deviation)
 

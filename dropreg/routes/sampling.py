@@ -29,6 +29,8 @@ from dropreg.routes.tilts import BROAD, count_margins, find_tilts, num_candidate
 _SAMPLES_IN_A_ROUND = 2048
 # Runs are shared out within groups of examples, whose state fills this many blocks.
 _BLOCKS_IN_A_GROUP = 16
+# Or, in a large model, this many entries.
+_LARGE_GROUP = 2**26
 # With fewer samples, a network's pilot costs more than it saves.
 _PILOT_NEEDS = 64
 # Up to so many examples, the search is more thorough: no other example makes up for a miss.
@@ -147,9 +149,15 @@ class _Group(NamedTuple):
 
 
 def _draw(
-    statistic: Statistic, group: _Group, key: Array, length: int, runs_each: int, mesh: Mesh | None
+    statistic: Statistic,
+    group: _Group,
+    key: Array,
+    length: int,
+    runs_each: int,
+    mesh: Mesh | None,
+    total: int | None,
 ) -> Tally:
-    """One round, for each example."""
+    """One round, for each example, out of `total` masks in all."""
     case, plan = group.case, group.plan
     rows, spread = len(case), (slice(None), *(None,) * len(statistic.shape))
     # In this unit, squares stay in range.
@@ -168,19 +176,21 @@ def _draw(
         squares = ((values - mean[..., None]) / scale[owners][spread][..., None]) ** 2
         return mean, raw_squares.mean(-1), weights.mean(-1), squares.sum(-1), squares.max(-1)
 
-    *sums, peaks = map_runs(block, case, key, length, owners, laws, mesh=mesh)
+    *sums, peaks = map_runs(
+        block, case, key, length, owners, laws, mesh=mesh, stage="sampling", total=total
+    )
     by_example: dict[str, Any] = {"num_segments": rows, "indices_are_sorted": True}
-    total, square, mass, squares = (
+    summed, square, mass, squares = (
         jax.ops.segment_sum(each, owners, **by_example) for each in sums
     )
-    noisy, runs = is_noisy(case)[spread], plan.counts.sum(1).astype(total.dtype)[spread]
+    noisy, runs = is_noisy(case)[spread], plan.counts.sum(1).astype(summed.dtype)[spread]
     unit = noisy * scale[spread] / (runs * math.sqrt(length * (length - 1)))
     peak = unit * safe_sqrt(jax.ops.segment_max(peaks, owners, **by_example))
-    variance = (square / mass - (total / mass) ** 2) / (1 - 1 / (runs * length))
+    variance = (square / mass - (summed / mass) ** 2) / (1 - 1 / (runs * length))
     # Where most units drop, even typical outputs are far from the clean ones, and a prediction
     # would take on all the noise in the weights' sum.
     normalised = (case.by_unit.keep.min() < 0.5) & (statistic.concern is Concern.OUTPUTS)
-    mean = total / jnp.where(normalised, mass, runs)
+    mean = summed / jnp.where(normalised, mass, runs)
     return Tally(
         group.offset + noisy * mean,
         unit * safe_sqrt(squares),
@@ -207,7 +217,8 @@ def _average(
     (plan_key, key), margins = jax.random.split(key), count_margins(case, effort.margins, of_loss)
     laws = 1 + search * (BROAD + effort.grouped * num_groups(case) + margins)
 
-    in_a_round = min(surely_drawn(num_samples, tolerance), _SAMPLES_IN_A_ROUND)
+    surely = surely_drawn(case, num_samples, tolerance)
+    in_a_round = min(surely, _SAMPLES_IN_A_ROUND)
     pilot_length = min(model.longest_run, max(num_samples // 4, model.shortest_run))
     longest = pilot_length if effort.pilot else 2 * model.longest_run
     if search:
@@ -220,12 +231,14 @@ def _average(
     rounds, runs_each = even_split(count, min(ceil_div(in_a_round, length), fitting))
     held = model.held(length) + runs_each * entries + bool(effort.pilot) * control_entries(case)
     held += search * laws * (model.units + laws * effort.pilot)
-    size = _BLOCKS_IN_A_GROUP * block_entries() // held
+    size = max(_BLOCKS_IN_A_GROUP * block_entries(), model.is_large * _LARGE_GROUP) // held
 
     def start(case: Case, key: Array) -> _Group:
         (offset, rounding), keys = case.map(statistic.baseline), jax.random.split(key)
         plan = Plan(jnp.full((len(case), 1), runs_each))
-        if effort.pilot:
+        if effort.pilot and model.is_large:
+            plan = plans.calibrated_plan(case, keys[0], surely, runs_each, mesh)
+        elif effort.pilot:
             plan = plans.controlled_plan(case, keys[0], pilot_length, runs_each, mesh)
         if search:
             tilts = find_tilts(case, margins, effort.passes, effort.grouped, of_loss)
@@ -233,12 +246,13 @@ def _average(
             if effort.pilot:
                 plan = plans.tilted_plan(case, plan, tilts, keys[1], effort.pilot, runs_each, mesh)
             else:
-                plan = plans.even_plan(case, tilts, runs_each, surely_drawn(num_samples, tolerance))
+                plan = plans.even_plan(case, tilts, runs_each, surely)
         if isinstance(plan.control, Waves | Growth):
             rounding += _eps(case) * jnp.abs(plan.control.coefficients).sum((1, 2))
         return _Group(case, plan, offset, rounding)
 
-    draw = partial(_draw, statistic, length=length, runs_each=runs_each, mesh=mesh)
+    total = None if tolerance else len(case) * rounds * runs_each * length
+    draw = partial(_draw, statistic, length=length, runs_each=runs_each, mesh=mesh, total=total)
     # If one group holds all examples, its plan serves every round.
     whole = start(case.load(length), plan_key) if len(case) <= size else None
 
@@ -279,7 +293,7 @@ def sample(
     average = partial(_average, *arguments, num_samples=num_samples, mesh=mesh)
     if case.search is not None:
         return average(case.search)
-    search = must_search(case, key, surely_drawn(num_samples, tolerance), statistic.concern)
+    search = must_search(case, key, surely_drawn(case, num_samples, tolerance), statistic.concern)
     return jax.lax.cond(search > 0, partial(average, Search.FAINT), partial(average, Search.NONE))
 
 
@@ -310,7 +324,9 @@ def sample_penalty(
     mesh: Mesh | None = None,
 ) -> Estimate:
     effort = Effort(4, 1, 16) if is_linear(case.model) else Effort(8, 3, 8)
-    if len(case) <= _FEW_EXAMPLES:
+    if case.model.is_large:
+        effort = Effort(2, 3, 8, grouped=False)
+    elif len(case) <= _FEW_EXAMPLES:
         # Among few units, single masks matter, and a longer pilot finds them at little cost.
         effort = Effort(18, 4, 64 if case.model.width <= _NARROW and not case.is_head else 16)
     if not variance_reduction:

@@ -19,14 +19,16 @@ from dropreg.routes.entry import run
 from dropreg.routes.plans import faintness, has_unseen_outcomes
 from dropreg.routes.tilts import num_candidates
 
-_LENGTH, _MOST_ROWS = 32, 256
+_LENGTH, _PIECE, _MOST_ROWS = 32, 4, 256
 # Tails are heavy where one mask of a run carries more of its variance than this.
 _HEAVY = 0.45
 # A loss that varies less is a confident one, beside which one flipped prediction is large.
 _CALM = 0.02
 # With this many times the scout's masks, whatever it saw at all will be drawn often.
 _AMPLE = 128
-_FIRST_ROUND = 1024
+_FIRST_ROUND, _SHORTEST_ROUND = 1024, 32
+# Some seconds on a CPU.
+_WORK_IN_A_ROUND = 2**40
 
 
 class Concern(enum.Enum):
@@ -38,9 +40,16 @@ class Concern(enum.Enum):
     EVERY_OUTPUT = enum.auto()
 
 
-def surely_drawn(num_samples: int, tolerance: Tolerance | None) -> int:
+def surely_drawn(case: Case, num_samples: int, tolerance: Tolerance | None) -> int:
     """A tolerance may stop the sampling after its first round."""
-    return num_samples if tolerance is None else min(num_samples, _FIRST_ROUND)
+    if tolerance is None:
+        return num_samples
+    first = _FIRST_ROUND
+    if case.model.is_large:
+        # A search must be worth its pilot.
+        fewest = _SHORTEST_ROUND * (4 if case.search else 1)
+        first = min(first, max(_WORK_IN_A_ROUND // (case.model.work * len(case)), fewest))
+    return min(num_samples, first)
 
 
 def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> Array:
@@ -50,18 +59,24 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     rows = np.linspace(0, total - 1, min(count, total, max(case.model.rows_at_once, 1))).astype(int)
     case = case.take(rows).simplest().load()
 
-    def moments(runs: Runs, _: Array) -> tuple[Array, Array, Array]:
+    def values(runs: Runs, _: Array) -> Array:
         own, change = runs.case, runs.case.change(runs.plain())
-        values = (
-            loss_changes(own, change) if of_loss else own.outputs(own.clean[..., None] + change)
-        )
+        return loss_changes(own, change) if of_loss else own.outputs(own.clean[..., None] + change)
+
+    def moments(values: Array) -> tuple[Array, Array, Array]:
         squares = (values - values.mean(-1, keepdims=True)) ** 2
         return squares.sum(-1), squares.max(-1), (squares**2).sum(-1)
 
-    owners, masks = np.arange(count) % len(rows), count * _LENGTH
-    second, peak, fourth = map_runs(
-        moments, case, jax.random.fold_in(as_threefry(key), 2), _LENGTH, jnp.asarray(owners)
-    )
+    owners, masks = jnp.arange(count) % len(rows), count * _LENGTH
+    key = jax.random.fold_in(as_threefry(key), 2)
+    if of_loss and case.model.is_large:  # whose runs must be short to fit in memory
+        owners = jnp.repeat(owners, _LENGTH // _PIECE)
+        pieces = map_runs(values, case, key, _PIECE, owners, stage="scouting")
+        second, peak, fourth = moments(pieces.reshape(count, _LENGTH))
+    else:
+        second, peak, fourth = map_runs(
+            lambda *run: moments(values(*run)), case, key, _LENGTH, owners
+        )
     # How many masks carry the variance; NaN if its square underflows.
     carriers = second.sum() ** 2 / fourth.sum()
     if of_loss and total * num_samples >= _AMPLE * masks:
@@ -93,7 +108,7 @@ def run_sampled(
 ) -> Any:
     """Like `run`. Where the scout's answer can be had first, only one sampler is compiled."""
     if not any(map(is_traced, jax.tree.leaves((case, key)))):
-        fewest = surely_drawn(num_samples, next(iter(tolerance), None))
+        fewest = surely_drawn(case, num_samples, next(iter(tolerance), None))
         search = _must_search(case, key, fewest, concern)
         case = case if is_traced(search) else case.replace(search=Search(int(search)))
     return run(route, case, key, *tolerance, num_samples=num_samples, **static)

@@ -62,7 +62,7 @@ def num_candidates(case: Case, of_loss: bool) -> int:
 
 def num_groups(case: Case) -> int:
     """Of neighbouring sites, which also get tilts of their own."""
-    sites = len(case.model.sites)
+    sites = len(case.model.named_sites)
     return 0 if sites == 1 else min(sites, _MOST_GROUPS)
 
 
@@ -74,7 +74,7 @@ def count_margins(case: Case, most: int, of_loss: bool) -> int:
 
 def _group_units(case: Case) -> Array:
     """Which units each group holds, (groups, units)."""
-    groups, sites = max(num_groups(case), 1), len(case.model.sites)
+    groups, sites = max(num_groups(case), 1), len(case.model.named_sites)
     return jnp.arange(groups)[:, None] == (case.model.site_of_units * groups // sites)[None]
 
 

@@ -13,8 +13,9 @@ from dropreg.core.checks import check_count, check_keep
 from dropreg.core.progress import progress_bar
 from dropreg.data.dataset import missing_code
 from dropreg.data.matching import Samples, UnknownClassError, read_matching
+from dropreg.penalty.breakdown import Breakdown, LayerPenalty, Place
 from dropreg.penalty.gaps import inference_gap
-from dropreg.penalty.layers import Breakdown, LayerPenalty, by_layer
+from dropreg.penalty.layers import by_layer
 from dropreg.penalty.prediction import mc_dropout
 from dropreg.studies.predictor import Predictor, as_predictor
 from dropreg.studies.ranges import check_scale, wild_cells
@@ -194,6 +195,8 @@ def gap(
         "anisotropy": total.second_order - total.l2,
         "nonlinearity": total.penalty - total.second_order,
         "stderr": total.stderr,
+        "second_order_stderr": total.second_order_stderr,
+        "l2_stderr": total.l2_stderr,
         "l2_gap": total.penalty - total.l2,
         "inference_gap": float(np.mean(sign * np.asarray(outputs.gap)[top])),
         "inference_gap_taylor": float(np.mean(sign * np.asarray(outputs.taylor)[top])),
@@ -201,7 +204,13 @@ def gap(
             np.linalg.norm(np.asarray(outputs.stderr)[top]) / len(single)
         ),
         "layers": [
-            {"layer": name, "keep": table.keep[name], **part._asdict()}
+            {
+                "layer": name,
+                "keep": table.keep[name],
+                "kind": table.places[name].kind,
+                "match": table.places[name].match,
+                **part._asdict(),
+            }
             for name, part in table.sites.items()
         ],
         "interaction": table.interaction,
@@ -219,4 +228,5 @@ def layer_table(found: dict[str, Any]) -> Breakdown:
         for each in (*layers.values(), total)
     )
     keeps = {name: each["keep"] for name, each in layers.items()}
-    return Breakdown(keeps, dict(zip(layers, sites, strict=True)), overall)
+    places = {name: Place(name, each["kind"], each["match"], name) for name, each in layers.items()}
+    return Breakdown(keeps, dict(zip(layers, sites, strict=True)), overall, places)

@@ -10,8 +10,8 @@ from jax import Array
 
 from dropreg.core.targets import Targets
 from dropreg.models.adapters import Forward
-from dropreg.models.flatten import mark_site
 from dropreg.models.linear import Linear
+from dropreg.models.marks import mark_site
 from dropreg.models.masked import MaskedModel
 from dropreg.models.net import DropoutNet
 from dropreg.models.sites import site_laws

@@ -11,7 +11,7 @@ from scipy import special
 
 import dropreg
 from dropreg import penalty
-from dropreg.models.flatten import site_scope
+from dropreg.models.marks import site_scope
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -85,7 +85,7 @@ def test_channel_dropout_before_a_convolution_matches_enumeration():
 
 
 @pytest.mark.parametrize(("split", "count"), [(True, 3), (False, 1)])
-def test_a_lifted_scan_is_unrolled_and_a_key_used_twice_is_one_site(split, count):
+def test_a_lifted_scan_has_a_site_for_each_step_and_a_key_used_twice_is_one_site(split, count):
     rngs = {"params": True, "dropout": split}
     model = nn.scan(
         nn.remat(Step) if split else Step, variable_axes={"params": 0}, split_rngs=rngs, length=3
@@ -187,10 +187,6 @@ def dropped(x, key):
     return jnp.where(bernoulli(key, x), x / 0.8, 0)
 
 
-def in_a_loop(x, key):
-    return jax.lax.fori_loop(0, 500, lambda _, x: named("deep", dropped)(x, key), x)
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -204,7 +200,6 @@ def in_a_loop(x, key):
         (named("flip", lambda x, key: jnp.where(bernoulli(key, x), 0, x)), "'flip'.*must multiply"),
         (lambda x, key: x * bernoulli(key, x, x.mean()), "one Python number"),
         (lambda x, key: dropped(x, key) * bernoulli(key, x, 0.5), "reuses the key"),
-        (in_a_loop, "'deep'.*scan of 500 steps"),
         (
             lambda x, key: jax.lax.cond(
                 x[0, 0] > 0, named("maybe", dropped), lambda x, _: x, x, key

@@ -1,0 +1,236 @@
+"""Which weights a site's second-order penalty is quadratic in; see theory/networks.md.
+
+The site and the weights each reach one product, by operations that are linear in them.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from dropreg.models.graph import DROP, Graph, Node, needed
+from dropreg.models.structure import KERNELS, MOVES, drops, is_linear, site_of
+
+_SUMS = {"add", "add_any", "sub", "neg"}
+
+
+class Step(NamedTuple):
+    """A way through an operation, from one of its inputs to one of its outputs, by position."""
+
+    node: Node
+    operand: int
+    result: int = 0
+
+    @property
+    def start(self) -> int:
+        return self.node.inputs[self.operand]
+
+    @property
+    def end(self) -> int:
+        return self.node.outputs[self.result]
+
+
+Path = tuple[Step, ...]
+
+
+class Link(NamedTuple):
+    """Weights and a site that meet in a product.
+
+    Attributes:
+        role: What the weights are to the site: "reader", "writer", "embedding", "gain", "values",
+            or "dropped" if they are its units.
+        from_weights: To the product's result. A gain can have several ways there.
+        from_site: From the site's multiplier to the product's other operand.
+    """
+
+    role: str
+    site: int
+    from_weights: tuple[Path, ...]
+    from_site: Path
+
+    @property
+    def weights(self) -> int:
+        return self.from_weights[0][0].start
+
+    @property
+    def result(self) -> int:
+        return self.from_weights[0][-1].end
+
+
+def multiplies(node: Node) -> bool:
+    return node.kind in ("mul", "div", DROP, *KERNELS)
+
+
+def _is_fixed(graph: Graph, value: int) -> bool:
+    return value not in graph.varying and value not in graph.sources
+
+
+def _rescales(graph: Graph, step: Step) -> bool:
+    """Whether the step only moves its operand, or multiplies it by what no example changes."""
+    node = step.node
+    if node.kind == "mul" or (node.kind == "div" and not step.operand):
+        return _is_fixed(graph, node.inputs[1 - step.operand])
+    return node.kind in MOVES and jnp.issubdtype(graph.types[step.end].dtype, jnp.floating)
+
+
+def _onwards(graph: Graph, value: int, path: Path = ()) -> Iterator[tuple[Path, Step]]:
+    """Where a value is first used for more than to be moved or rescaled, and the way there."""
+    for node in graph.users.get(value, ()):
+        for operand in (place for place, each in enumerate(node.inputs) if each == value):
+            if not _rescales(graph, Step(node, operand)):
+                yield path, Step(node, operand)
+                continue
+            for step in (Step(node, operand, result) for result in range(len(node.outputs))):
+                if step not in path:
+                    yield from _onwards(graph, step.end, (*path, step))
+
+
+def stored_weights(graph: Graph, value: int) -> int:
+    """The array of which this value is a mere rearrangement."""
+    node = graph.makers.get(value)
+    moved = node and node.kind in MOVES and len(node.inputs) == 1
+    if node and moved and graph.size(node.inputs[0]) == graph.size(value):
+        return stored_weights(graph, node.inputs[0])
+    return value
+
+
+def _is_lookup(graph: Graph, node: Node) -> bool:
+    floats = [v for v in node.inputs if jnp.issubdtype(graph.types[v].dtype, jnp.floating)]
+    return "gather" in node.steps and len(floats) == 1 and _is_fixed(graph, floats[0])
+
+
+def _writers(graph: Graph, path: Path, bent: bool = False) -> list[tuple[str, Path]]:
+    """The weights in which the path's start is linear. Once `bent` by a norm, only gains are."""
+    value = path[0].start
+    if _is_stored(graph, value):
+        return []  # a bias
+    if (node := graph.makers.get(value)) is None:
+        return []
+    steps = [Step(node, place, node.outputs.index(value)) for place in range(len(node.inputs))]
+    steps = [
+        step
+        for step in steps
+        if step not in path and jnp.issubdtype(graph.types[step.start].dtype, jnp.floating)
+    ]
+    fixed = [step for step in steps if _is_fixed(graph, step.start)]
+    if node.kind in KERNELS or _is_lookup(graph, node):
+        role = "writer" if node.kind in KERNELS else "embedding"
+        return [(role, (fixed[0], *path))] if len(fixed) == 1 and not bent else []
+    if node.kind in MOVES | _SUMS:
+        # A residual stream leads back to every earlier norm.
+        if bent and len(steps) - len(fixed) > 1:
+            return []
+        return [found for step in steps for found in _writers(graph, (step, *path), bent)]
+    if node.kind not in ("mul", "div"):
+        return []
+    steps = steps[: 1 if node.kind == "div" else 2]
+    # What is merely rescaled comes first: a kernel before a frozen batch norm, and not its gain.
+    for scaled in True, False:
+        further = [
+            found
+            for step in steps
+            if _rescales(graph, step) == scaled
+            for found in _writers(graph, (step, *path), bent or not scaled)
+        ]
+        if further:
+            return further
+    is_gain = node.kind == "mul" and len(fixed) == 1 and _is_stored(graph, fixed[0].start)
+    return [("gain", (fixed[0], *path))] if is_gain else []
+
+
+def _is_stored(graph: Graph, value: int) -> bool:
+    return stored_weights(graph, value) in graph.weights
+
+
+def _links_at(graph: Graph, drop: Node) -> list[Link]:
+    site, own = site_of(graph, drop), Step(drop, 1)
+    if _is_stored(graph, drop.inputs[0]):
+        return [Link("dropped", site, ((Step(drop, 0),),), ())]
+    readers, values, uses = [], [], list(_onwards(graph, drop.outputs[0]))
+    for path, use in uses:
+        if use.node.kind in KERNELS:
+            other = Step(use.node, 1 - use.operand)
+            if _is_fixed(graph, other.start):
+                readers.append(Link("reader", site, ((other,),), (own, *path)))
+            else:
+                found = _writers(graph, (other,))
+                values += [
+                    Link("values", site, (way,), (own, *path))
+                    for role, way in found
+                    if role == "writer"
+                ]
+    if readers and len(readers) == len(uses):
+        return readers
+    writers: dict[tuple[str, int], list[Path]] = {}
+    for role, way in _writers(graph, (Step(drop, 0),)):
+        name = stored_weights(graph, way[0].start) if role == "gain" else -len(writers)
+        writers.setdefault((role, name), []).append(way)
+    own_links = [Link(role, site, tuple(ways), ()) for (role, _), ways in writers.items()]
+    return values or own_links or readers
+
+
+@lru_cache(maxsize=16)
+def links(graph: Graph) -> list[Link]:
+    """For each site, the kernels that read all its units; else the weights that make them."""
+    return [link for drop in drops(graph) for link in _links_at(graph, drop)]
+
+
+def readers(graph: Graph) -> list[Link]:
+    return [link for link in links(graph) if link.role == "reader"]
+
+
+def kind_of(graph: Graph, site: int) -> str:
+    """One of "weights", "attention", "residual", "embedding", "input" and "hidden"."""
+    drop = next(node for node in drops(graph) if site_of(graph, node) == site)
+    uses = [use for _, use in _onwards(graph, drop.outputs[0])]
+
+    def meets_example(kinds: set[str]) -> bool:
+        return bool(uses) and all(
+            use.node.kind in kinds and not any(_is_fixed(graph, v) for v in use.node.inputs)
+            for use in uses
+        )
+
+    earlier = needed(graph.nodes, drop.inputs[:1])
+    layers = [node for node in earlier if node.kind in KERNELS]
+    if _is_stored(graph, drop.inputs[0]):
+        return "weights"
+    if meets_example(KERNELS):
+        return "attention"
+    if not layers:
+        return "embedding" if any(_is_lookup(graph, node) for node in earlier) else "input"
+    if meets_example(_SUMS):
+        return "residual"
+    patches = len(layers) == 1 and len(uses) > 1 and _writers(graph, (Step(drop, 0),))
+    return "embedding" if patches else "hidden"
+
+
+def tabulable(graph: Graph, most_units: int) -> dict[int, int]:
+    """Layers' results that are linear in one small mask, as under dropout of whole channels.
+
+    A table of their response to each entry is cheaper than the layer. Gives each one's site.
+    """
+    found = {}
+    for reader in readers(graph):
+        site, result = graph.sites[reader.site], reader.result
+        fan_in = graph.size(reader.weights) // (graph.types[result].shape or (1,))[-1]
+        steps = [
+            node for node in graph.between(site.value, result) if node.outputs[0] in graph.sources
+        ]
+        linear = graph.sources[result] == {reader.site} and all(is_linear(graph, n) for n in steps)
+        if linear and site.size <= min(most_units, fan_in // 2):
+            found[result] = reader.site
+    return found
+
+
+def is_one_layer(graph: Graph) -> bool:
+    """Whether a deep linear network does no more after dropout than one kernel and a bias."""
+    steps = [node for node in graph.noisy_nodes if node.kind not in MOVES | {DROP}]
+    layers = [node.kind for node in steps if node.kind != "add" or _all_noisy(graph, node)]
+    entries = graph.sites[0].size * graph.size(graph.output)
+    kernels = [graph.size(reader.weights) for reader in readers(graph)]
+    return layers == ["dot_general"] and kernels == [entries]
+
+
+def _all_noisy(graph: Graph, node: Node) -> bool:
+    return all(value in graph.sources for value in node.inputs)

@@ -1,0 +1,139 @@
+"""Measuring a data set that is given whole, or as an iterable of batches."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from dropreg.core import progress
+from dropreg.core.checks import as_real_array, is_traced
+from dropreg.core.targets import NothingToMeasure
+from dropreg.models.sites import Keep
+from dropreg.routes.case import Case
+from dropreg.routes.entry import Model, check_case
+from dropreg.routes.padding import Padder
+
+Result = TypeVar("Result")
+_BATCHES = "without y, x must be an iterable of batches, each (x, y) or (x, y, weights)"
+
+
+class Question(NamedTuple):
+    """The arguments that every route takes."""
+
+    model: Model
+    x: Any
+    y: Any
+    keep: Keep
+    noise: str
+    weights: Any
+
+    @property
+    def in_batches(self) -> bool:
+        return self.y is None
+
+
+def _cases(question: Question) -> Iterator[tuple[Case, float]]:
+    """Each batch, with the sum of the weights that it is a mean over."""
+    model, batches, _, keep, noise, weights = question
+    if (
+        not isinstance(batches, Iterable)
+        or isinstance(batches, Mapping)
+        or hasattr(batches, "shape")
+    ):
+        raise TypeError(f"y is missing; {_BATCHES}")
+    if weights is not None:
+        raise TypeError("each batch holds its own weights, as (x, y, weights)")
+    pad, kinds = Padder(keep, noise), set()
+    for number, batch in enumerate(batches):
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3) or batch[1] is None:
+            raise TypeError(
+                f"{_BATCHES}; batch {number} is a {type(batch).__name__} of another form"
+            )
+        x, y, weights = (*batch, None)[:3]
+        try:
+            case = check_case(model, x, y, keep, noise, weights)
+        except NothingToMeasure:
+            continue
+        except (TypeError, ValueError) as error:
+            error.add_note(f"This is in batch {number}, counting from 0.")
+            raise
+        given = np.ones(len(case)) if weights is None else as_real_array("weights", weights)
+        kinds.add(given.ndim > 1)
+        if len(kinds) > 1:
+            raise ValueError("some batches have a weight for each position, and others have not")
+        given = np.asarray(given, float).reshape(len(case), -1)
+        shares = np.asarray(case.weights, float).reshape(len(case), -1)
+        yield pad(model, x, case), float(len(case) * (given * (shares > 0)).sum() / shares.sum())
+
+
+def _weighted(result: Any, weight: float, name: str = "") -> Any:
+    """The terms that add up over batches: errors add in squares."""
+    if isinstance(result, dict):
+        return {site: _weighted(part, weight) for site, part in result.items()}
+    if not hasattr(result, "_fields"):
+        term = weight * (result if is_traced(result) else np.asarray(result, float))
+        return term**2 if name.endswith("stderr") else term
+    terms = {
+        name: _weighted(part, weight, name)
+        for name, part in result._asdict().items()
+        if name != "converged"
+    }
+    if "converged" in result._fields:
+        doubtful = 1 - _weighted(result.converged, 1.0)
+        terms["converged"] = doubtful, doubtful * terms["stderr"]
+    return type(result)(**terms)
+
+
+def _add(total: Any, terms: Any) -> Any:
+    if isinstance(terms, dict):
+        # A longer batch can have more sites, and adds nothing at those that it lacks.
+        both = {site: _add(total[site], terms[site]) for site in total.keys() & terms.keys()}
+        return (total | terms if len(total) >= len(terms) else terms | total) | both
+    return jax.tree.map(lambda first, second: first + second, total, terms)
+
+
+def _mean(total: Any, weight: float, name: str = "") -> Any:
+    if isinstance(total, dict):
+        return {site: _mean(part, weight) for site, part in total.items()}
+    if not hasattr(total, "_fields"):
+        mean = (total**0.5 if name.endswith("stderr") else total) / weight
+        return jnp.asarray(mean + 0.5, np.int32) if name == "num_samples" else jnp.asarray(mean)
+    means = {
+        name: _mean(part, weight, name)
+        for name, part in total._asdict().items()
+        if name != "converged"
+    }
+    if "converged" in total._fields:
+        # Among many batches a few always rest on one mask, which matters if they carry the error.
+        count, variance = total.converged
+        means["converged"] = jnp.asarray((count == 0) | (variance < total.stderr / 2))
+    return type(total)(**means)
+
+
+def measure(
+    route: Callable[[Case, Any], Result],
+    question: Question,
+    key: Array | None = None,
+    show: bool | None = None,
+) -> Result:
+    """`route(case, key)`, pooled over batches. It gives means, in named tuples and dicts."""
+    if not question.in_batches:
+        case = check_case(*question)
+        with progress.tracking(show, case.model.is_large):
+            return route(case, key)
+    total, mass, first = None, 0.0, 0.0
+    count = operator.length_hint(question.x)
+    with progress.tracking(show, False):
+        for number, (case, weight) in enumerate(_cases(question)):
+            progress.label(f"batch {number + 1}" + f" of {count}" * bool(count))
+            result = route(case, None if key is None else jax.random.fold_in(key, number))
+            first = first or weight
+            terms = _weighted(result, weight / first)
+            total, mass = terms if total is None else _add(total, terms), mass + weight / first
+    if total is None:
+        raise ValueError("there is no batch with anything to measure; a generator runs only once")
+    return _mean(total, mass)

@@ -1,0 +1,96 @@
+"""Padding batches to a few shapes, so that few programs are compiled for a data set."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dropreg.core.checks import is_traced
+from dropreg.models.net import DropoutNet, check_examples
+from dropreg.models.sites import Keep, site_laws
+from dropreg.routes.case import Case
+
+Shape = tuple[int, ...]
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _pad(array: np.ndarray, shape: Shape, mode: str = "constant") -> np.ndarray:
+    widths = [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
+    return np.pad(array, widths, mode)  # type: ignore[call-overload]
+
+
+def _corner(array: np.ndarray, shape: Shape) -> np.ndarray:
+    return array[tuple(map(slice, shape))]
+
+
+def _ignores_padding(net: DropoutNet, x: tuple[object, ...], padded: tuple[object, ...]) -> bool:
+    """Whether the real positions' logits are the same with padding, under the same masks."""
+    rows, rng = len(jax.tree.leaves(x)[0]), np.random.default_rng(0)
+    sites, larger = net.sites(x), net.sites(padded)
+    if not sites.keys() <= larger.keys():
+        return False
+    masks = {name: rng.random((rows, *site.shape)) < 0.7 for name, site in larger.items()}
+    own = {name: _corner(masks[name], (rows, *site.shape)) for name, site in sites.items()}
+    keep = dict.fromkeys(larger, 0.7)
+    expected = np.asarray(net.logits(x, own, keep={name: keep[name] for name in sites}))
+    found = _corner(np.asarray(net.logits(padded, masks, keep=keep)), expected.shape)
+    return bool(np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max())
+
+
+class Padder:
+    """Rows are repeated with no weight. Other axes get zeros, if the model is shown to ignore them.
+
+    An axis is padded, to a power of two, once its size has differed from the first batch's.
+    """
+
+    def __init__(self, keep: Keep, noise: str) -> None:
+        self._keep, self._noise = keep, noise
+        self._rows, self._first = 0, list[Shape]()
+        self._varying: set[tuple[int, int]] = set()
+        self._ignored: bool | None = None
+
+    def __call__(self, model: object, x: object, case: Case) -> Case:
+        if any(map(is_traced, jax.tree.leaves(case))):
+            return case
+        if isinstance(model, DropoutNet) and self._ignored is not False:
+            case = self._lengthen(model, check_examples(x), case)
+        self._rows = self._rows or len(case)
+        rows = self._rows if len(case) <= self._rows else _power_of_two(len(case))
+        if rows == len(case):
+            return case
+        weights = _pad(case.weights * (rows / len(case)), (rows, *case.weights.shape[1:]))
+        repeated = jax.tree.map(lambda leaf: _pad(leaf, (rows, *leaf.shape[1:]), "edge"), case.rows)
+        return case.replace(**repeated | {"weights": weights})
+
+    def _lengthen(self, net: DropoutNet, x: tuple[object, ...], case: Case) -> Case:
+        leaves, structure = jax.tree.flatten(x)
+        shapes = [leaf.shape for leaf in leaves]
+        self._first = self._first or shapes
+        if list(map(len, shapes)) != list(map(len, self._first)):
+            return case
+        for place, (shape, first) in enumerate(zip(shapes, self._first, strict=True)):
+            self._varying |= {(place, a) for a in range(1, len(shape)) if shape[a] != first[a]}
+            sizes = (
+                _power_of_two(size) if (place, axis) in self._varying else size
+                for axis, size in enumerate(shape)
+            )
+            leaves[place] = _pad(leaves[place], tuple(sizes))
+        if shapes == [leaf.shape for leaf in leaves]:
+            return case
+        padded = jax.tree.unflatten(structure, leaves)
+        try:
+            model, inputs, _ = net.bind(padded)
+            laws = site_laws(model.sites, self._keep, self._noise, model.dtype)
+            if self._ignored is None:
+                self._ignored = _ignores_padding(net, x, padded)
+        except (ValueError, TypeError, IndexError, RuntimeError):
+            return case  # the model does not take that length
+        positions = model.logit_shape[1:]
+        # The rows of a table of positions may have run out.
+        if not self._ignored or not jnp.isfinite(net.logits(padded)).all():
+            return case
+        y = _pad(case.y, (*case.y.shape[:2], *positions), "edge")
+        weights = _pad(case.weights, (len(case), *positions))
+        return case.replace(model=model, noise=laws, x=inputs, y=y, weights=weights)
