@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from dropreg.core import progress
+from dropreg.core.blocks import ceil_div
 from dropreg.core.estimate import Estimate, Tally
 from dropreg.core.masks import as_threefry, random_words
 from dropreg.core.noise import Law
@@ -24,8 +25,8 @@ from dropreg.routes.controls import PRIOR_SIZES, features, loss_changes, outlier
 from dropreg.routes.sampling import loss_rounding
 
 _LONGEST_RUN = 16
-# A run's control is fitted to the site's other runs.
-_FEWEST_RUNS = 4
+# For a site: enough to drop each of its units several times, at the usual rates.
+_FEWEST_MASKS = 64
 
 
 class _Stage(NamedTuple):
@@ -135,13 +136,13 @@ def _advance(
         for site, multiplier in zip(stage.sites, multipliers, strict=True):
             every[site] = multiplier
         known = runner.known(example.x, every) | dict(zip(stage.enters, entering, strict=True))
-        values = graph.run(known, stage.leaves)
-        if stage is not _stages(graph)[-1]:
-            return values
-        change = runner.arrange(*values)[None] - example.clean
-        return [loss_changes(example, change[..., None])[0, 0]]
+        return graph.run(known, stage.leaves)
 
-    return jax.vmap(one)(entering, multipliers)
+    values = jax.vmap(one)(entering, multipliers)
+    if stage != _stages(graph)[-1]:
+        return values
+    z = jax.vmap(runner.arrange, out_axes=-1)(*values)
+    return [loss_changes(example, z[None] - example.clean[..., None])[0]]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -213,11 +214,11 @@ def _estimate(runs: list[_Run], rounding: np.ndarray) -> Estimate:
     )
 
 
-def _share_out(deviations: np.ndarray, runs_each: float) -> np.ndarray:
+def _share_out(deviations: np.ndarray, runs_each: float, fewest: int) -> np.ndarray:
     """Runs for each example and site: half go evenly to the sites, and half to the noisiest."""
     rows, noisy = len(deviations), deviations.sum(0)
     wanted = runs_each * (1 + noisy / (noisy.mean() + 1e-300)) / 2
-    wanted = np.maximum(np.round(wanted * rows), max(rows, _FEWEST_RUNS))
+    wanted = np.maximum(np.round(wanted * rows), max(rows, fewest))
     weights = deviations + 0.1 * deviations.mean(0) + 1e-300
     ends = np.round((wanted - rows) * weights.cumsum(0) / weights.sum(0)).astype(int)
     return 1 + np.diff(ends, axis=0, prepend=0)
@@ -231,7 +232,11 @@ def each_site_alone(case: Case, key: Array, num_samples: int) -> list[Estimate]:
     variances, rounding = map(
         np.array, zip(*((s.variances, s.rounding) for s in studies), strict=True)
     )
-    counts = _share_out(np.sqrt(np.nan_to_num(variances.astype(float))), num_samples / length)
+    counts = _share_out(
+        np.sqrt(np.nan_to_num(variances.astype(float))),
+        num_samples / length,
+        ceil_div(_FEWEST_MASKS, length),
+    )
     counts *= np.array([bool(site.of(case.noise).drop.any()) for site in named])
     counts *= np.asarray(case.weights).reshape(len(case), -1).any(1, keepdims=True)
     runs: list[list[_Run]] = [[] for _ in named]

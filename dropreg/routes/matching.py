@@ -140,7 +140,9 @@ def _reader(
 
         def energy(scales: Array) -> Array:
             scaled = variance.reshape(len(own), -1) * scales[:, None]
-            return _noise_energy(graph, link, clean.__getitem__, square, scaled).astype(dtype).ravel()
+            return (
+                _noise_energy(graph, link, clean.__getitem__, square, scaled).astype(dtype).ravel()
+            )
 
         # The energy is linear in the scales, so its gradient in them splits a sum by site.
         _, pull_back = jax.vjp(energy, jnp.ones(len(own), dtype))

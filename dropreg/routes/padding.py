@@ -49,12 +49,13 @@ class Padder:
         self._keep, self._noise = keep, noise
         self._rows, self._first = 0, list[Shape]()
         self._varying: set[tuple[int, int]] = set()
-        self._ignored: bool | None = None
+        # Whether the model ignores padding, by the axes that have it.
+        self._ignored: dict[frozenset[tuple[int, int]], bool] = {}
 
     def __call__(self, model: object, x: object, case: Case) -> Case:
         if any(map(is_traced, jax.tree.leaves(case))):
             return case
-        if isinstance(model, DropoutNet) and self._ignored is not False:
+        if isinstance(model, DropoutNet):
             case = self._lengthen(model, check_examples(x), case)
         self._rows = self._rows or len(case)
         rows = self._rows if len(case) <= self._rows else _power_of_two(len(case))
@@ -77,19 +78,20 @@ class Padder:
                 for axis, size in enumerate(shape)
             )
             leaves[place] = _pad(leaves[place], tuple(sizes))
-        if shapes == [leaf.shape for leaf in leaves]:
+        axes = frozenset((at, a) for at, a in self._varying if leaves[at].shape[a] != shapes[at][a])
+        if not axes or not self._ignored.get(axes, True):
             return case
         padded = jax.tree.unflatten(structure, leaves)
         try:
             model, inputs, _ = net.bind(padded)
             laws = site_laws(model.sites, self._keep, self._noise, model.dtype)
-            if self._ignored is None:
-                self._ignored = _ignores_padding(net, x, padded)
+            if axes not in self._ignored:
+                self._ignored[axes] = _ignores_padding(net, x, padded)
         except (ValueError, TypeError, IndexError, RuntimeError):
             return case  # the model does not take that length
         positions = model.logit_shape[1:]
         # The rows of a table of positions may have run out.
-        if not self._ignored or not jnp.isfinite(net.logits(padded)).all():
+        if not self._ignored[axes] or not jnp.isfinite(net.logits(padded)).all():
             return case
         y = _pad(case.y, (*case.y.shape[:2], *positions), "edge")
         weights = _pad(case.weights, (len(case), *positions))

@@ -16,7 +16,7 @@ from dropreg.routes import controls
 from dropreg.routes.case import Case
 from dropreg.routes.controls import Control, loss_changes
 from dropreg.routes.draws import Runs, map_runs, take
-from dropreg.routes.tilts import Tilts
+from dropreg.routes.tilts import BROAD, Tilts
 
 # A pilot can miss what a law would find, so this share of tilted runs is spread evenly.
 _EVEN_SHARE = 0.1
@@ -149,9 +149,8 @@ def calibrated_plan(
     ]
 
     def gradients(runs: Runs, _: Array) -> list[Array]:
-        own = runs.case
-        losses = lambda noises: own.losses(own.clean[..., None] + own.change(noises)).sum()  # noqa: E731
-        return [each.mean(1) for each in jax.grad(losses)(runs.plain())]
+        slopes = jax.grad(lambda noises: loss_changes(runs.case, runs.case.change(noises)).sum())
+        return [each.mean(1) for each in slopes(runs.plain())]
 
     def add(index: Array, slopes: list[Array]) -> list[Array]:
         own = jax.random.fold_in(first, index)
@@ -225,6 +224,9 @@ def tilted_plan(
 
     pilot = _Pilot(jnp.nan_to_num(rest), ratios)
     shares = (1 - _EVEN_SHARE) * pilot.best_shares() + _EVEN_SHARE / laws
+    if case.model.is_large:  # whose pilot is too short to be trusted with more than half
+        steady = (jnp.arange(laws) == 0) | (jnp.arange(laws) > BROAD)
+        shares = (shares + (steady.astype(shares.dtype) / (laws - BROAD))[None]) / 2
     deviation = size[:, 0] * jnp.sqrt(pilot.moment(shares))
     # An example that lacked a law would miss the same masks as the others that are like it.
     each = int(runs_each >= laws)

@@ -24,7 +24,7 @@ from dropreg.routes.controls import Growth, Waves, control_entries, loss_changes
 from dropreg.routes.draws import Runs, is_noisy, map_runs, take
 from dropreg.routes.plans import Plan
 from dropreg.routes.scout import Concern, must_search, surely_drawn
-from dropreg.routes.tilts import BROAD, count_margins, find_tilts, num_candidates, num_groups
+from dropreg.routes.tilts import count_laws, count_margins, find_tilts, num_candidates
 
 _SAMPLES_IN_A_ROUND = 2048
 # Runs are shared out within groups of examples, whose state fills this many blocks.
@@ -215,7 +215,7 @@ def _average(
     model, entries = case.model, math.prod(statistic.shape)
     of_loss = statistic.concern is Concern.MEAN_LOSS
     (plan_key, key), margins = jax.random.split(key), count_margins(case, effort.margins, of_loss)
-    laws = 1 + search * (BROAD + effort.grouped * num_groups(case) + margins)
+    laws = count_laws(case, margins, effort.grouped, of_loss) if search else 1
 
     surely = surely_drawn(case, num_samples, tolerance)
     in_a_round = min(surely, _SAMPLES_IN_A_ROUND)
@@ -325,7 +325,7 @@ def sample_penalty(
 ) -> Estimate:
     effort = Effort(4, 1, 16) if is_linear(case.model) else Effort(8, 3, 8)
     if case.model.is_large:
-        effort = Effort(2, 3, 8, grouped=False)
+        effort = Effort(1, 3, 16, grouped=False)
     elif len(case) <= _FEW_EXAMPLES:
         # Among few units, single masks matter, and a longer pilot finds them at little cost.
         effort = Effort(18, 4, 64 if case.model.width <= _NARROW and not case.is_head else 16)

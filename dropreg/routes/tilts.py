@@ -26,6 +26,9 @@ _MILD = 1.0
 _MOST_ENTRIES = 2**24
 _MOST_GROUPS = 4
 _LARGEST_ODDS = 3.0
+# A large network's margins have heavier tails than their gradients show, so each tilt has copies
+# that move its margin by at least so many deviations.
+_RUNGS = (2.0, 3.0)
 
 
 class Tilts(NamedTuple):
@@ -70,6 +73,16 @@ def count_margins(case: Case, most: int, of_loss: bool) -> int:
     """How many tilts follow a margin."""
     fitting = max(_MOST_ENTRIES // max(case.model.units, case.model.num_logits) - BROAD, 1)
     return min(num_candidates(case, of_loss) * (1 + num_groups(case)), most, fitting)
+
+
+def _has_ladder(case: Case, of_loss: bool) -> bool:
+    return of_loss and case.model.is_large
+
+
+def count_laws(case: Case, margins: int, grouped: bool, of_loss: bool) -> int:
+    """The plain one and all tilts."""
+    copies = 1 + len(_RUNGS) * _has_ladder(case, of_loss)
+    return 1 + BROAD + grouped * num_groups(case) + margins * copies
 
 
 def _group_units(case: Case) -> Array:
@@ -166,6 +179,10 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         theta = improve(0, (start, zeros))[0]
     else:
         theta = jax.lax.fori_loop(0, passes, improve, (start, zeros))[0]
+    if _has_ladder(case, of_loss):
+        reach = jnp.sqrt((law.variance * theta**2).sum(-1, keepdims=True)) + 1e-30
+        rungs = (theta * jnp.maximum(rung / reach, rung / _RUNGS[0] * 1.4) for rung in _RUNGS)
+        theta = jnp.concatenate([theta, *rungs], 1)
     if law.normal or case.is_head:
         return theta
     # The linear model is only a guide, so no unit is made certain to drop, or to stay.

@@ -85,10 +85,10 @@ def both(model, loss="cross_entropy"):
 @pytest.mark.parametrize("model", [stack, residual, backwards, nested, before])
 def test_a_scan_is_measured_as_its_steps_are(model):
     rolled, written = nets = both(model)
-    sites = written.sites(X)
+    sites, rng = written.sites(X), np.random.default_rng(0)
     assert rolled.sites(X) == sites
-    keep = {name: RNG.uniform(0.5, 0.9, sites[name].shape) for name in sorted(sites)[:2]}
-    masks = {name: RNG.random((4, *sites[name].shape)) < 0.7 for name in list(sites)[::2]}
+    keep = {name: rng.uniform(0.5, 0.9, sites[name].shape) for name in sorted(sites)[:2]}
+    masks = {name: rng.random((4, *sites[name].shape)) < 0.7 for name in list(sites)[::2]}
 
     def numbers(net):
         terms = penalty.taylor_by_site(net, X, Y, keep=keep)
@@ -104,7 +104,9 @@ def test_a_scan_is_measured_as_its_steps_are(model):
 def test_formulas_that_go_layer_by_layer_and_gradients():
     linear, y = both(partial(stack, phi=jnp.negative), "squared"), np.eye(2)[Y]
     keep = {"layer#2": 0.4}
-    found, expected = (float(penalty.exact(net, X, y, keep=keep, noise="gaussian")) for net in linear)
+    found, expected = (
+        float(penalty.exact(net, X, y, keep=keep, noise="gaussian")) for net in linear
+    )
     assert found == pytest.approx(expected, rel=1e-10)
     for model in residual, nested:
         found, expected = (float(penalty.gaussian(net, X, Y, num_points=64)) for net in both(model))
@@ -129,7 +131,7 @@ class Recurrent(nn.Module):
 
 
 def test_a_long_scan_is_one_site_and_no_more_to_compile():
-    model, x = Recurrent(), RNG.normal(size=(1, 1000, 3)).astype("f")
+    model, x = Recurrent(), np.random.default_rng(0).normal(size=(1, 1000, 3)).astype("f")
     variables = model.init({"params": KEY, "dropout": KEY}, x[:, :2])
     net, y = dropreg.from_flax(model, variables, loss="cross_entropy"), np.zeros(1, int)
     assert list(net.sites(x).values()) == [(0.8, (1000, 3))]
