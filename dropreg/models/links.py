@@ -143,37 +143,49 @@ def _is_stored(graph: Graph, value: int) -> bool:
     return stored_weights(graph, value) in graph.weights
 
 
-def _links_at(graph: Graph, drop: Node) -> list[Link]:
-    site, own = site_of(graph, drop), Step(drop, 1)
-    if _is_stored(graph, drop.inputs[0]):
-        return [Link("dropped", site, ((Step(drop, 0),),), ())]
-    readers, values, uses = [], [], list(_onwards(graph, drop.outputs[0]))
-    for path, use in uses:
-        if use.node.kind in KERNELS:
-            other = Step(use.node, 1 - use.operand)
-            if _is_fixed(graph, other.start):
-                readers.append(Link("reader", site, ((other,),), (own, *path)))
-            else:
-                found = _writers(graph, (other,))
-                values += [
-                    Link("values", site, (way,), (own, *path))
-                    for role, way in found
-                    if role == "writer"
-                ]
+def _droppings(graph: Graph, drop: Node) -> list[tuple[Path, Step]]:
+    """Where units are dropped: the way there from the site's multiplier, and the units' step.
+
+    A recurrent layer drops an array of ones, and then multiplies its units by that.
+    """
+    own, units = Step(drop, 1), drop.inputs[0]
+    uses = list(_onwards(graph, drop.outputs[0]))
+    is_bare = _is_fixed(graph, units) and not _is_stored(graph, units)
+    if is_bare and uses and all(use.node.kind == "mul" for _, use in uses):
+        return [((own, *path, use), Step(use.node, 1 - use.operand)) for path, use in uses]
+    return [((own,), Step(drop, 0))]
+
+
+def _links_at(graph: Graph, site: int, way_in: Path, units: Step) -> list[Link]:
+    if _is_stored(graph, units.start):
+        return [Link("dropped", site, ((units,),), way_in[:-1])]
+    readers, values, uses = [], [], list(_onwards(graph, units.end))
+    for path, use in (each for each in uses if each[1].node.kind in KERNELS):
+        other, from_site = Step(use.node, 1 - use.operand), (*way_in, *path)
+        if _is_fixed(graph, other.start):
+            readers.append(Link("reader", site, ((other,),), from_site))
+        else:
+            ways = (way for role, way in _writers(graph, (other,)) if role == "writer")
+            values += [Link("values", site, (way,), from_site) for way in ways]
     if readers and len(readers) == len(uses):
         return readers
     writers: dict[tuple[str, int], list[Path]] = {}
-    for role, way in _writers(graph, (Step(drop, 0),)):
+    for role, way in _writers(graph, (units,)):
         name = stored_weights(graph, way[0].start) if role == "gain" else -len(writers)
         writers.setdefault((role, name), []).append(way)
-    own_links = [Link(role, site, tuple(ways), ()) for (role, _), ways in writers.items()]
-    return values or own_links or readers
+    own = [Link(role, site, tuple(ways), way_in[:-1]) for (role, _), ways in writers.items()]
+    return values or own or readers
 
 
 @lru_cache(maxsize=16)
 def links(graph: Graph) -> list[Link]:
     """For each site, the kernels that read all its units; else the weights that make them."""
-    return [link for drop in drops(graph) for link in _links_at(graph, drop)]
+    return [
+        link
+        for drop in drops(graph)
+        for dropping in _droppings(graph, drop)
+        for link in _links_at(graph, site_of(graph, drop), *dropping)
+    ]
 
 
 def readers(graph: Graph) -> list[Link]:
@@ -183,7 +195,8 @@ def readers(graph: Graph) -> list[Link]:
 def kind_of(graph: Graph, site: int) -> str:
     """One of "weights", "attention", "residual", "embedding", "input" and "hidden"."""
     drop = next(node for node in drops(graph) if site_of(graph, node) == site)
-    uses = [use for _, use in _onwards(graph, drop.outputs[0])]
+    _, units = _droppings(graph, drop)[0]
+    uses = [use for _, use in _onwards(graph, units.end)]
 
     def meets_example(kinds: set[str]) -> bool:
         return bool(uses) and all(
@@ -191,9 +204,9 @@ def kind_of(graph: Graph, site: int) -> str:
             for use in uses
         )
 
-    earlier = needed(graph.nodes, drop.inputs[:1])
+    earlier = needed(graph.nodes, [units.start])
     layers = [node for node in earlier if node.kind in KERNELS]
-    if _is_stored(graph, drop.inputs[0]):
+    if _is_stored(graph, units.start):
         return "weights"
     if meets_example(KERNELS):
         return "attention"
@@ -201,7 +214,7 @@ def kind_of(graph: Graph, site: int) -> str:
         return "embedding" if any(_is_lookup(graph, node) for node in earlier) else "input"
     if meets_example(_SUMS):
         return "residual"
-    patches = len(layers) == 1 and len(uses) > 1 and _writers(graph, (Step(drop, 0),))
+    patches = len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,))
     return "embedding" if patches else "hidden"
 
 

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
 from dropreg.models.marks import site_scope
+from dropreg.models.torch_recurrent import CELLS, Cell, recur
 
 # Importing torchax turns this off for the whole process.
 _fast_attention = torch.backends.mha.get_fastpath_enabled()
@@ -56,6 +57,7 @@ class _Environment(torchax.tensor.Environment):
             torch.ops.aten.native_dropout.default: self._dropout_with_mask,
             torch.ops.aten.bernoulli_.float: self._fill,
         }
+        overrides |= {getattr(torch, name): partial(self._recur, CELLS[name]) for name in CELLS}
         for operation, function in overrides.items():
             self.override_op_definition(operation, function)
 
@@ -101,6 +103,21 @@ class _Environment(torchax.tensor.Environment):
     ) -> Any:
         rate = dropout_p or NO_RATE * self.modules[-1][1].training
         return attend(query, key, value, attn_mask, rate, *args, **options)
+
+    def _recur(self, cell: Cell, input: Any, first: Any, weights: Any, *options: Any) -> Any:
+        if not isinstance(options[0], bool):
+            raise ValueError("a PackedSequence's shape depends on its data; pass padded sequences")
+        biased, _, rate, training, both_ways, batch_first = options
+        x, first, weights = self.t2j_iso((input, pytree.tree_leaves(first), list(weights)))
+
+        def swap(x: Array) -> Array:
+            return x.swapaxes(0, 1) if batch_first else x
+
+        def drop(x: Array) -> Array:
+            return self.t2j_iso(self._dropout(self.j2t_iso(x), rate, training and rate > 0))
+
+        x, *lasts = recur(cell, drop, swap(x), tuple(first), weights, biased, 1 + both_ways)
+        return self.j2t_iso((swap(x), *lasts))
 
     def _fill(self, tensor: Any, p: float = 0.5, **_: Any) -> Any:
         """Every other kind of dropout comes down to this."""

@@ -92,13 +92,13 @@ def _noise_energy(
     if link.role == "gain":
         root = jnp.sqrt(weights)
         parts = [follow(path[:-1], root, clean) for path in link.from_weights]
-        return dropped(sum(parts[1:], parts[0]) ** 2)
-    (path,) = link.from_weights
-    squares = jnp.abs(follow(path[:-1], weights, squared))
+        squares = sum(parts[1:], parts[0]) ** 2
+    else:
+        squares = jnp.abs(follow(link.from_weights[0][:-1], weights, squared))
     if not link.from_site:
         return dropped(squares)
     noise = follow(link.from_site[1:], dropped(squared(drop.inputs[0])), squared)
-    return follow(path[-1:], squares, lambda _: noise)
+    return follow(link.from_weights[0][-1:], squares, lambda _: noise)
 
 
 def _sizes(case: Case, link: Link) -> tuple[Array, Array]:

@@ -113,6 +113,37 @@ def test_torch(kind, names):
     assert not any(each.training or each._forward_hooks for each in model.modules())
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"bidirectional": True, "proj_size": 2}),
+        ("LSTM", {"bias": False}),
+        ("GRU", {"bidirectional": True}),
+        ("RNN", {"nonlinearity": "relu"}),
+        ("RNN", {}),
+    ],
+    ids=str,
+)
+def test_torchs_recurrent_layers_are_scans(kind, options):
+    torch_model("fused")
+    import torch
+
+    model, x = (
+        getattr(torch.nn, kind)(8, 4, 3, batch_first=True, dropout=0.3, **options),
+        normal(2, 500, 8),
+    )
+
+    def output(pair):
+        last = pair[1][0] if kind == "LSTM" else pair[1]
+        return torch.cat([pair[0][:, -2], last.transpose(0, 1).flatten(1)], 1)
+
+    net = dropreg.from_torch(model, loss="squared", output=output)
+    expected = output(model.eval()(torch.tensor(x))).detach()
+    np.testing.assert_allclose(net.logits(x), expected, atol=1e-5)
+    assert len(net.sites(x)) == 2
+    assert len(net.bind(x).model.graph.nodes) < 500
+
+
 def test_torch_gradients_are_torchs_and_a_part_left_in_eval_stays_off():
     model, x, y = torch_model("channels"), normal(4, 5, 8), np.arange(4) % 3
     import torch
@@ -186,6 +217,17 @@ def test_small_transformers(name):
     net = dropreg.from_torch(model, loss="cross_entropy")
     assert {site.split("#")[0] for site in net.sites(x)} <= dict(model.named_modules()).keys()
     assert_same_penalty(net, x, *torch_samples(model, 8000, **x))
+    y = np.zeros(net.logits(x).shape[:-1], int)
+    frame = dropreg.by_layer(KEY, net, x, y, num_samples=16).to_frame()
+    first = {"DistilBert": "gain", "GPT2": "embedding", "ViT": "writer"}[name]
+    expected = {"embedding": first, "attention": "values", "residual": "writer", "hidden": "reader"}
+    assert list(frame.match) == [expected[kind] for kind in frame.kind]
+    assert frame.block.nunique() == 3 + (name == "DistilBert")
+    if name == "GPT2":
+        with pytest.warns(RuntimeWarning, match="equals the input tokens"):
+            penalty.monte_carlo(
+                KEY, net, x, x["input_ids"], variance_reduction=False, num_samples=4096
+            )
 
 
 @pytest.mark.skipif("DROPREG_PRETRAINED" not in os.environ, reason="DROPREG_PRETRAINED is not set")
@@ -225,6 +267,12 @@ def test_keras(kind):
     assert not any("call" in vars(layer) for layer in model.layers)
     np.testing.assert_allclose(outputs, model(x), atol=1e-5)
 
+    if kind != "one seed":
+        table = dropreg.by_layer(KEY, net, x, np.zeros(1, int), num_samples=16)
+        assert table.places[next(iter(table.sites))].match == {
+            "attention": "values",
+            "recurrent": "reader",
+        }.get(kind, "none")
     for layer in model.layers:
         layer.trainable = False  # which freezes batch norm
     noisy = model(np.repeat(x, COPIES, 0), training=True)
