@@ -19,14 +19,22 @@ from dropreg.core.blocks import ceil_div
 from dropreg.core.estimate import Estimate, Tally
 from dropreg.core.masks import as_threefry, random_words
 from dropreg.core.noise import Law
+from dropreg.core.numerics import matmul
 from dropreg.models.graph import Graph
 from dropreg.routes.case import Case
-from dropreg.routes.controls import PRIOR_SIZES, features, loss_changes, outliers
+from dropreg.routes.controls import features, loss_changes, outliers
 from dropreg.routes.sampling import loss_rounding
+from dropreg.routes.tilts import moderated
 
 _LONGEST_RUN = 16
 # For a site: enough to drop each of its units several times, at the usual rates.
 _FEWEST_MASKS = 64
+# The laws that a mask is drawn from, by how many deviations they move the loss's linear change.
+_TILTS = (0.0, 0.0, 1.5, 3.0)
+# A loss counts as exponential if its square term is this share of its linear one.
+_CURVED = 0.15
+# Of the controls before any sample is seen: two linear ones, the square, and the weights.
+_PRIOR_SIZES = (1.0, 1.0, 0.5, 0.0)
 
 
 class _Stage(NamedTuple):
@@ -74,6 +82,7 @@ class _Study(NamedTuple):
         slopes: The loss's gradient in each site's ξ.
         variances: Of the loss's linear change, by named site.
         bend: Half the loss's curvature along its own change.
+        urge: From 0 to 1, how much of the tilts it needs: all, if the loss grows exponentially.
     """
 
     example: Case
@@ -81,6 +90,7 @@ class _Study(NamedTuple):
     slopes: list[Array]
     variances: Array
     bend: Array
+    urge: Array
     rounding: Array
 
 
@@ -105,23 +115,39 @@ def _study(case: Case, row: int) -> _Study:
     variances = [law.variance * each**2 for law, each in zip(case.noise, slopes, strict=True)]
     example = example.replace(model=None, x=frontier, clean=z)
     rounding = loss_rounding(example.replace(model=runner))[0]
-    return _Study(example, entering, slopes, runner.sum_by_name(variances), bend, rounding)
+    by_name = runner.sum_by_name(variances)
+    urge = jnp.clip(bend * jnp.sqrt(by_name.sum()) / _CURVED, 0, 1)
+    return _Study(example, entering, slopes, by_name, bend, urge, rounding)
 
 
 @partial(jax.jit, static_argnames="length")
 def _draw(
-    key: Array, law: Law, slopes: Array, step: Array | None, bend: Array, *, length: int
-) -> tuple[Array, Array, Array]:
-    """A run of a site's ξ, with the controls' features and their variances."""
+    key: Array,
+    law: Law,
+    slopes: Array,
+    step: Array | None,
+    bend: Array,
+    urge: Array,
+    *,
+    length: int,
+) -> tuple[Array, Array, Array, Array]:
+    """A run of a site's ξ, with its weights, and the controls' features and their variances."""
     whole, slopes = slopes.shape, slopes if step is None else slopes[step]
-    law = law.over(slopes.shape).map(jnp.atleast_2d)
-    noise = law.draw(random_words(key, (length, slopes.size)))
-    parts = outliers([slopes.reshape(1, -1)], [law.variance])
+    shape, slopes, (first, second) = slopes.shape, slopes.reshape(1, -1), jax.random.split(key)
+    law = law.over(shape).map(jnp.atleast_2d)
+    deviation = jnp.sqrt((law.variance * slopes**2).sum()) + 1e-30
+    thetas = moderated(law, urge * jnp.array(_TILTS, slopes.dtype)[:, None] * (slopes / deviation))
+    chosen = jax.random.randint(first, (length,), 0, len(thetas))
+    noise = law.draw(random_words(second, (length, slopes.size)), law.tilted(thetas)[chosen])
+    weights = 1 / jnp.exp(matmul(noise, thetas.T) - law.cgf(thetas).sum(1)[None]).mean(1)
+
+    parts = outliers([slopes], [law.variance])
     found, variances = features(parts, [noise[None]], [law.variance], bend[None])
-    multipliers = 1 + noise.reshape(length, *slopes.shape)
+    multipliers = 1 + noise.reshape(length, *shape)
     if step is not None:
         multipliers = jnp.ones((length, *whole), noise.dtype).at[:, step].set(multipliers)
-    return multipliers, found[0], variances[0]
+    found = jnp.vstack([found[0] * weights[None], weights - 1])
+    return multipliers, weights, found, jnp.append(variances[0], urge**2 + 1e-12)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -170,19 +196,29 @@ def _runs(case: Case, key: Array, counts: np.ndarray, length: int) -> Iterator[t
         for place in np.repeat(np.arange(len(named)), counts[row]).tolist():
             site, (key, own) = named[place], jax.random.split(key)
             multipliers = list(ones)
-            multipliers[site.site], *found = _draw(
+            multipliers[site.site], weights, *found = _draw(
                 own,
                 site.of(case.noise),
                 study.slopes[site.site],
                 site.step,
                 study.bend,
+                study.urge,
                 length=length,
             )
             first = next(i for i, stage in enumerate(stages) if site.site in stage.sites)
             values = _repeat(study.entering[first], length)
             for stage in stages[first:]:
                 values = _advance(stage, example, values, [multipliers[i] for i in stage.sites])
-            yield place, _Run(row, *(np.asarray(each, float) for each in (*values, *found)))
+            yield (
+                place,
+                _Run(
+                    row,
+                    *(
+                        np.asarray(each, float)
+                        for each in (np.multiply(*jax.device_get((*values, weights))), *found)
+                    ),
+                ),
+            )
             progress.advance("each site", "masks", length, int(counts.sum()) * length)
 
 
@@ -190,7 +226,7 @@ def _controlled(runs: list[_Run]) -> np.ndarray:
     """The runs' changes less their controls, (runs, samples). No run's own samples fit its own."""
     _, changes, found, variances = map(np.array, zip(*runs, strict=True))
     scale = np.sqrt(variances.mean(0)) + 1e-300
-    found, prior = found / scale[:, None], np.array(PRIOR_SIZES) * scale
+    found, prior = found / scale[:, None], np.array(_PRIOR_SIZES) * scale
     centred = found - found.mean(-1, keepdims=True)
     grams, moments = centred @ centred.mT, centred @ changes[..., None]
     sizes = np.linalg.solve(

@@ -23,8 +23,6 @@ _FREQUENCY = 2 * math.pi / 10
 _BEND = 0.75
 # A unit is an outlier if it has this share of the variance of the loss's linear change.
 _OUTLIER = 0.01
-# The coefficients of `features` before any sample is seen.
-PRIOR_SIZES = (1.0, 1.0, 0.5)
 
 
 class Waves(NamedTuple):

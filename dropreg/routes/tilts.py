@@ -183,9 +183,13 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
         reach = jnp.sqrt((law.variance * theta**2).sum(-1, keepdims=True)) + 1e-30
         rungs = (theta * jnp.maximum(rung / reach, rung / _RUNGS[0] * 1.4) for rung in _RUNGS)
         theta = jnp.concatenate([theta, *rungs], 1)
-    if law.normal or case.is_head:
+    return theta if case.is_head else moderated(law, theta)
+
+
+def moderated(law: Law, theta: Array) -> Array:
+    """A network's gradient is only a guide, so no unit is made certain to drop, or to stay."""
+    if law.normal:
         return theta
-    # The linear model is only a guide, so no unit is made certain to drop, or to stay.
     least = jnp.minimum(jnp.log(law.variance / _LARGEST_ODDS), 0).clip(-_LARGEST_STEP)
     most = jnp.maximum(jnp.log(law.variance * _LARGEST_ODDS), 1)
     return jnp.clip(theta, least * law.keep, most * law.keep)
