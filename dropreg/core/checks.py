@@ -1,7 +1,7 @@
 """Argument checks. Shapes are always checked; values only when they are not traced."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -49,6 +49,8 @@ def as_array(argument: str, value: Any) -> Any:
         value = jnp.asarray(value)
     if hasattr(value, "requires_grad"):  # a PyTorch tensor
         value = value.detach().cpu()
+    if isinstance(value, Iterator):
+        raise TypeError(f"{argument} must be an array; batches go without y, where y is optional")
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{argument} must hold real numbers, got dtype {array.dtype}")

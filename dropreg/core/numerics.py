@@ -4,6 +4,7 @@ A penalty is a second-order effect. Subtracting two losses to get it would lose 
 """
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,6 +20,18 @@ HIGHEST = jax.lax.Precision.HIGHEST
 def full_precision() -> AbstractContextManager[Any]:
     """For products that others' code takes, as Flax's layers do. It lasts while they are traced."""
     return jax.default_matmul_precision("highest")
+
+
+def accurate_to(error: float) -> AbstractContextManager[Any]:
+    """Marks an approximation with a relative error that it keeps to in float64.
+
+    The conjecture tester reads the mark, so that this error refutes no claim.
+    """
+    return jax.named_scope(f"accuracy<{error}>")
+
+
+def stated_accuracy(scope: str) -> float:
+    return max(map(float, re.findall(r"accuracy<(.*?)>", scope)), default=0.0)
 
 
 def matmul(left: Array, right: Array) -> Array:

@@ -22,6 +22,7 @@ from jax.extend import core
 from dropreg.core.checks import is_traced
 from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site
 from dropreg.models.marks import SITE_MARK, UNSHARED, refuse, site_name
+from dropreg.models.repeats import tie_repeats
 
 _CALLS = {"jit", "remat2", "closed_call", "core_call", "eval_jaxpr"}
 _RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
@@ -68,11 +69,22 @@ def _draws(equation: Any) -> bool:
     return any(each.primitive.name in _RANDOM for each in (equation, *_inner_equations(equation)))
 
 
-def _bind(equation: Any, *inputs: Array) -> Sequence[Array]:
+def bind(equation: Any, *inputs: Array) -> Sequence[Array]:
     primitive = equation.primitive
     with equation.ctx.manager:
         result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return result if primitive.multiple_results else [result]
+
+
+def scan_layout(equation: Any) -> tuple[int, int]:
+    """How many of a scan's inputs are the same at every step, and how many then are its state."""
+    body = equation.params["jaxpr"]
+
+    def whole(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = whole(equation.outvars, body.out_avals)
+    return whole(equation.invars, body.in_avals) - carried, carried
 
 
 def _drop(scale: float, shape: tuple[int, ...], units: Array, multiplier: Array) -> list[Array]:
@@ -97,8 +109,9 @@ class _Flattener:
         self._quotients: dict[int, tuple[int, float]] = {}
         # Equal expressions get one number, so that a key that is used twice is recognised.
         self._seen: dict[Any, Any] = {}
-        # Likewise across loops, where equal expressions must have values of their own.
-        self._meanings: dict[int, int] = {}
+        # By site's value, its key, unless that is new at every step whatever it holds.
+        self.keys: dict[int, int] = {}
+        self._unshared: set[int] = set()
         self.keyed: set[int] = set()
         self._noisy: set[int] = set()
         # Dropped units, each with its site and the factor by which its mean has changed.
@@ -108,10 +121,6 @@ class _Flattener:
         self.types.append(type_)
         self.loops.append(loops)
         return len(self.types) - 1
-
-    def _mean(self, value: Value, expression: object, *inputs: Value) -> None:
-        name = "meaning", expression, *(self._meanings.get(_number(v), v) for v in inputs)
-        self._meanings[_number(value)] = self._seen.setdefault(name, _number(value))
 
     def _constant(self, value: Any, type_: Any) -> int:
         is_number = not isinstance(value, jax.Array) and np.size(value) == 1
@@ -146,7 +155,7 @@ class _Flattener:
             depth = max((len(self.loops[each]) for each in numbers), default=0)
         loops = self._open[:depth]
         outputs = tuple(self.new(type_, loops) for type_ in types)
-        for marked in self.keyed, self._noisy:
+        for marked in self.keyed, self._noisy, self._unshared:
             if not marked.isdisjoint(numbers):
                 marked.update(outputs)
         names = frozenset(steps or [kind])
@@ -179,10 +188,16 @@ class _Flattener:
             drop = partial(_drop, 1.0, types[0].shape)
             return self._emit(DROP, drop, (inputs[0], mask.value), types, scope)
         if equation.primitive is UNSHARED:
-            return self._emit("copy", _same, inputs, types, scope, depth=len(self._open))
+            fresh = self._emit("copy", _same, inputs, types, scope, depth=len(self._open))
+            self._unshared.update(map(_number, fresh))
+            return fresh
         draws = _draws(equation) and any(each in self.keyed for each in inputs)
         if kind == "jit" and params["name"] == "_bernoulli" and draws:
-            return [self._draw(inputs[0], inputs[1], types[0].shape, scope)]
+            return [
+                self._draw(
+                    inputs[0], inputs[_place_of_keep(params["jaxpr"])], types[0].shape, scope
+                )
+            ]
         if kind in _CALLS:
             return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
         noisy = not self._noisy.isdisjoint(map(_number, inputs))
@@ -198,7 +213,7 @@ class _Flattener:
         discrete = not has_mask and not any(jnp.issubdtype(t.dtype, jnp.inexact) for t in types)
         name = (kind, str(params), *inputs) if discrete and not _has_body(equation) else object()
         if name not in self._seen:
-            function = partial(_bind, equation)
+            function = partial(bind, equation)
             steps = _steps(equation)
             names = [each.primitive.name for each in steps]
             label = "relu" if _is_relu(steps) else kind
@@ -206,8 +221,6 @@ class _Flattener:
                 label, function, inputs, types, scope, names, fan_in=_fan_in(equation)
             )
             self._note_numbers(kind, inputs, self._seen[name])
-            for place, value in enumerate(self._seen[name] if isinstance(name, tuple) else ()):
-                self._mean(value, (kind, str(params), place), *inputs)
         return self._seen[name]
 
     @staticmethod
@@ -250,7 +263,7 @@ class _Flattener:
             refuse(scope, "the probability of a mask must be one Python number in (0, 1]")
         # The shortest decimal undoes the rounding of a rate such as 0.9 to float32.
         probability = float(str(np.dtype(self.types[keep].dtype).type(self._numbers[keep])))
-        masks = self._seen.setdefault(("draw", self._meanings.get(key, key)), {})
+        masks = self._seen.setdefault(("draw", key), {})
         if shape not in masks:
             if masks:
                 # Their bits overlap, but in a batch mostly between different examples.
@@ -261,8 +274,10 @@ class _Flattener:
                     stacklevel=2,
                 )
             masks[shape] = self._new_site(site_name(scope), probability, shape, self.loops[key])
+            if key not in self._unshared:
+                self.keys[masks[shape].value] = key
         first = self.sites[masks[shape].site]
-        if (first.keep, first.loops) != (probability, self.loops[key]):
+        if first.keep != probability:
             refuse(scope, f"it reuses the key of {first.name!r} for another mask; split the key")
         return masks[shape]
 
@@ -293,14 +308,9 @@ class _Flattener:
 
     def _loop(self, equation: Any, inputs: list[Value], scope: str) -> list[Value]:
         body = equation.params["jaxpr"]
-
-        def whole(outer: Any, inner: Any) -> int:
-            """How many values pass between the scan and its body without a leading axis."""
-            return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
-
-        carried = whole(equation.outvars, body.out_avals)
-        first_sliced = whole(equation.invars, body.in_avals)
-        states = range(first_sliced - carried, first_sliced)
+        fixed, carried = scan_layout(equation)
+        first_sliced = fixed + carried
+        states = range(fixed, first_sliced)
         # What a state holds is learnt from a step: it may never change, or come to hold noise.
         changing, keyed, noisy = set(states), set[int](), set[int]()
         while True:
@@ -308,7 +318,7 @@ class _Flattener:
             loop = Loop(len(self.types), equation.params["length"], equation.params["reverse"])
             self._open += (loop,)
             inner = [
-                self._enter(each, body, place, place in changing)
+                self._enter(each, body.in_avals[place], place in changing)
                 if place in changing or place >= first_sliced
                 else each
                 for place, each in enumerate(inputs)
@@ -356,14 +366,13 @@ class _Flattener:
         types = (each.aval for each in equation.outvars)
         return list(map(leave, itertools.count(), results, types))
 
-    def _enter(self, value: Value, body: Any, place: int, is_state: bool) -> Value:
+    def _enter(self, value: Value, type_: Any, is_state: bool) -> Value:
         """What a scan's input is at one step. An array's slices, stacked, are that array."""
-        depth, type_ = len(self._open) - 1, body.in_avals[place]
+        depth = len(self._open) - 1
         (inner,) = self._emit("index", _same, [value], [type_], "", depth=depth)
         self.loops[_number(inner)] = self._open
         if is_state:
             self.bodies[depth].pop()  # its node is made once the next state is known
-        self._mean(inner, (str(body), place) if is_state else "slice", value)
         return inner
 
 
@@ -379,6 +388,16 @@ def _earlier(reverse: bool, first: Array, later: Array) -> list[Array]:
     """A loop's state before each step, from that after each."""
     first = jnp.asarray(first)[None]
     return [jnp.concatenate([later[1:], first] if reverse else [first, later[:-1]])]
+
+
+def _place_of_keep(bernoulli: Any) -> int:
+    """Among the inputs of a draw, to which a lifted scan can add constants that it has hoisted."""
+    jaxpr = bernoulli.jaxpr
+    makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
+    variable = next((each.invars[1] for each in jaxpr.eqns if each.primitive.name == "lt"), None)
+    while isinstance(variable, core.Var) and variable in makers and makers[variable].invars:
+        variable = makers[variable].invars[0]
+    return next((place for place, each in enumerate(jaxpr.invars) if each is variable), 1)
 
 
 def _fan_in(equation: Any) -> int:
@@ -429,17 +448,22 @@ def flatten(jaxpr: Any, num_weights: int) -> Graph:
         else type_
         for type_, loops in zip(flattener.types, flattener.loops, strict=True)
     ]
-    return Graph(
-        flattener.bodies[0],
-        types,
-        flattener.loops,
-        flattener.constants,
-        weights,
-        examples,
-        flattener.sites,
-        output,
-        identity,
-    )
+    nodes, loops, sites = flattener.bodies[0], flattener.loops, flattener.sites
+    parts = types, loops, flattener.constants, weights, examples
+    graph = Graph(nodes, *parts, sites, output, identity)
+    keyed = [site for site in graph.sites if site.value in flattener.keys]
+    if not any(site.loops for site in keyed):
+        return graph
+    keys = tuple(flattener.keys[site.value] for site in keyed)
+    reading = Node("keys", _same, keys, (-1,), "", frozenset())
+    for site, shape, node in tie_repeats(
+        Graph([*nodes, reading], *parts, [], -1, None), inputs[-1], keyed
+    ):
+        sites[sites.index(site)] = Site(site.name, site.keep, (1, *shape), len(types))
+        nodes = [node._replace(inputs=(len(types),)), *nodes]
+        types.append(jax.ShapeDtypeStruct((1, *shape), np.float32))
+        loops.append(())
+    return Graph(nodes, *parts, sites, output, identity)
 
 
 def _checksum(constant: Any) -> object:

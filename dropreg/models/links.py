@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from dropreg.models.graph import DROP, Graph, Node, needed
 from dropreg.models.structure import KERNELS, MOVES, drops, is_linear, site_of
 
+_POOLS = {"reduce_sum", "reduce_window_sum"}
 _SUMS = {"add", "add_any", "sub", "neg"}
 
 
@@ -75,10 +76,10 @@ def _rescales(graph: Graph, step: Step) -> bool:
 
 
 def _onwards(graph: Graph, value: int, path: Path = ()) -> Iterator[tuple[Path, Step]]:
-    """Where a value is first used for more than to be moved or rescaled, and the way there."""
+    """Where a value is first more than moved, rescaled or pooled, and the way there."""
     for node in graph.users.get(value, ()):
         for operand in (place for place, each in enumerate(node.inputs) if each == value):
-            if not _rescales(graph, Step(node, operand)):
+            if node.kind not in _POOLS and not _rescales(graph, Step(node, operand)):
                 yield path, Step(node, operand)
                 continue
             for step in (Step(node, operand, result) for result in range(len(node.outputs))):

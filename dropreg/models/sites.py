@@ -58,7 +58,12 @@ def name_sites(sites: tuple[Site, ...]) -> list[NamedSite]:
     for _, each in sorted(timed, key=lambda pair: pair[0]):
         name, keep, *_ = sites[each.site]
         seen[name] += 1
-        named.append(each._replace(name=name + f"#{seen[name]}" * (counts[name] > 1), keep=keep))
+        named.append(
+            each._replace(
+                name=name + f"#{seen[name]}" * (counts[name] > 1 or each.step is not None),
+                keep=keep,
+            )
+        )
     return named
 
 

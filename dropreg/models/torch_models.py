@@ -28,6 +28,9 @@ import torchax  # noqa: E402
 torch.backends.mha.set_fastpath_enabled(_fast_attention)
 
 
+_DROPOUTS = functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d
+
+
 def _as_array(tensor: torch.Tensor) -> Array:
     """A copy. Half precision is too coarse for a difference of losses, so it is widened."""
     with torch._C.DisableTorchFunction(), torch.utils._mode_utils.no_dispatch():
@@ -74,7 +77,7 @@ class _Environment(torchax.tensor.Environment):
         name = self.modules[-1][0]
         if not 0 < keep <= 1:
             raise ValueError(f"the rate of {name} must lie in [0, 1), got {1 - keep}")
-        with site_scope(name):
+        with site_scope(name):  # which hides the scopes of torchax
             return jax.random.bernoulli(self.get_and_rotate_prng_key(), keep, like.shape)
 
     def _dropout(
@@ -125,15 +128,20 @@ class _Environment(torchax.tensor.Environment):
 
     @contextlib.contextmanager
     def following(self, module: nn.Module) -> Iterator[None]:
+        scopes: list[contextlib.AbstractContextManager[Any]] = []
+
         def enter(name: str, each: nn.Module, _: Any) -> None:
             self.modules.append((name, each))
+            scopes.append(site_scope(name))
+            scopes[-1].__enter__()
 
         def leave(*_: Any) -> None:
             self.modules.pop()
+            scopes.pop().__exit__(None, None, None)
 
         for name, each in module.named_modules():
             each.register_forward_pre_hook(partial(enter, name), prepend=True)
-            each.register_forward_hook(leave)
+            each.register_forward_hook(leave, always_call=True)
         fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
@@ -142,6 +150,15 @@ class _Environment(torchax.tensor.Environment):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
+
+
+class _WithoutDropout(torch.overrides.TorchFunctionMode):
+    """Evaluation mode does not stop a model that calls a dropout function with its defaults."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        return function(*args, **kwargs or {})
 
 
 def _random_states() -> Any:
@@ -197,6 +214,6 @@ class TorchModule(Adapter):
     def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
         # In the types that JAX computes with, as NumPy's float64 would not meet float32 weights.
         inputs = jax.tree.map(jnp.asarray, inputs)
-        with torch.no_grad():
+        with torch.no_grad(), _WithoutDropout():
             tensors, inputs = jax.tree.map(_as_tensor, (variables, inputs))
             return self._select(_call(_twin(self._module).eval(), tensors, inputs, options)).numpy()

@@ -140,6 +140,8 @@ def by_layer(
         }
 
     found = measure(rows, question, check_key(key), progress)
+    for name in places.keys() - found["penalties"].keys():  # steps that only padding had
+        del places[name], keeps[name]
     doubtful = [name or "all" for name, each in found["penalties"].items() if not each.converged]
     warn_unless(not doubtful, ", ".join(map(repr, doubtful)), tolerance=budget.may_stop)
 

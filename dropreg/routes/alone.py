@@ -4,6 +4,7 @@ The network is compiled in stages, from one site to the next, so a site's sample
 site. One clean gradient gives every site its control.
 """
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -82,7 +83,8 @@ class _Study(NamedTuple):
         slopes: The loss's gradient in each site's ξ.
         variances: Of the loss's linear change, by named site.
         bend: Half the loss's curvature along its own change.
-        urge: From 0 to 1, how much of the tilts it needs: all, if the loss grows exponentially.
+        urge: How much of the tilts it needs: 1 if the loss grows exponentially, and −1 if the
+            prediction is wrong, so that the rare masks are those which put it right.
     """
 
     example: Case
@@ -117,6 +119,8 @@ def _study(case: Case, row: int) -> _Study:
     rounding = loss_rounding(example.replace(model=runner))[0]
     by_name = runner.sum_by_name(variances)
     urge = jnp.clip(bend * jnp.sqrt(by_name.sum()) / _CURVED, 0, 1)
+    if case.objective.classifies and example.weights.ndim == 1:
+        urge = jnp.where(example.losses(z) > math.log(2) * example.weights, -1, urge)[0]
     return _Study(example, entering, slopes, by_name, bend, urge, rounding)
 
 

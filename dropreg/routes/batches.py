@@ -12,6 +12,7 @@ from jax import Array
 from dropreg.core import progress
 from dropreg.core.checks import as_real_array, is_traced
 from dropreg.core.targets import NothingToMeasure
+from dropreg.models.net import DropoutNet
 from dropreg.models.sites import Keep
 from dropreg.routes.case import Case
 from dropreg.routes.entry import Model, check_case
@@ -36,8 +37,16 @@ class Question(NamedTuple):
         return self.y is None
 
 
-def _cases(question: Question) -> Iterator[tuple[Case, float]]:
-    """Each batch, with the sum of the weights that it is a mean over."""
+def _within_reach(model: Model, x: Any, keep: Keep) -> Keep:
+    """Leaves out the steps of a scan that this batch is too short for."""
+    if not (isinstance(model, DropoutNet) and isinstance(keep, Mapping)):
+        return keep
+    sites = model.sites(x)
+    return {name: each for name, each in keep.items() if name in sites or "#" not in str(name)}
+
+
+def _cases(question: Question) -> Iterator[tuple[Case, float, set[str]]]:
+    """Each batch, the sum of the weights that it is a mean over, and the sites in its padding."""
     model, batches, _, keep, noise, weights = question
     if (
         not isinstance(batches, Iterable)
@@ -47,7 +56,8 @@ def _cases(question: Question) -> Iterator[tuple[Case, float]]:
         raise TypeError(f"y is missing; {_BATCHES}")
     if weights is not None:
         raise TypeError("each batch holds its own weights, as (x, y, weights)")
-    pad, kinds = Padder(keep, noise), set()
+    pad, kinds = Padder(noise), set()
+    unused = set(keep) if isinstance(keep, Mapping) else set()
     for number, batch in enumerate(batches):
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3) or batch[1] is None:
             raise TypeError(
@@ -55,7 +65,8 @@ def _cases(question: Question) -> Iterator[tuple[Case, float]]:
             )
         x, y, weights = (*batch, None)[:3]
         try:
-            case = check_case(model, x, y, keep, noise, weights)
+            own = _within_reach(model, x, keep)
+            case = check_case(model, x, y, own, noise, weights)
         except NothingToMeasure:
             continue
         except (TypeError, ValueError) as error:
@@ -67,7 +78,18 @@ def _cases(question: Question) -> Iterator[tuple[Case, float]]:
             raise ValueError("some batches have a weight for each position, and others have not")
         given = np.asarray(given, float).reshape(len(case), -1)
         shares = np.asarray(case.weights, float).reshape(len(case), -1)
-        yield pad(model, x, case), float(len(case) * (given * (shares > 0)).sum() / shares.sum())
+        unused -= set(own) if isinstance(own, Mapping) else set()
+        padded = pad(model, x, own, case)
+        real, every = ({site.name for site in each.model.named_sites} for each in (case, padded))
+        yield padded, float(len(case) * (given * (shares > 0)).sum() / shares.sum()), every - real
+    if unused:
+        raise ValueError(f"unknown site {min(unused)!r}; no batch is long enough to have it")
+
+
+def _without(result: Any, sites: set[str]) -> Any:
+    if not isinstance(result, dict):
+        return result
+    return {name: _without(part, sites) for name, part in result.items() if name not in sites}
 
 
 def _weighted(result: Any, weight: float, name: str = "") -> Any:
@@ -128,11 +150,11 @@ def measure(
     total, mass, first = None, 0.0, 0.0
     count = operator.length_hint(question.x)
     with progress.tracking(show, False):
-        for number, (case, weight) in enumerate(_cases(question)):
+        for number, (case, weight, unreal) in enumerate(_cases(question)):
             progress.label(f"batch {number + 1}" + f" of {count}" * bool(count))
             result = route(case, None if key is None else jax.random.fold_in(key, number))
             first = first or weight
-            terms = _weighted(result, weight / first)
+            terms = _weighted(_without(result, unreal), weight / first)
             total, mass = terms if total is None else _add(total, terms), mass + weight / first
     if total is None:
         raise ValueError("there is no batch with anything to measure; a generator runs only once")

@@ -56,9 +56,10 @@ def _follow(
     """Takes a value along a path, with `factor` for what multiplies it, and 0 for what is added."""
 
     def other(node: Node, operand: int) -> Array:
-        if not jnp.issubdtype(graph.types[operand].dtype, jnp.floating):
-            return clean(operand)
-        return factor(operand) if links.multiplies(node) else graph.zeros(operand)
+        if links.multiplies(node):
+            return factor(operand)
+        is_index = not jnp.issubdtype(graph.types[operand].dtype, jnp.floating)
+        return clean(operand) if is_index else graph.zeros(operand)
 
     for node, operand, result in path:
         operands = [
@@ -86,7 +87,7 @@ def _noise_energy(
     def dropped(squares: Array) -> Array:
         # Twice, since the operation may also scale the units.
         once = follow((Step(drop, 0),), squares, lambda _: variance)
-        return follow((Step(drop, 0),), once, lambda value: graph.zeros(value) + 1)
+        return follow((Step(drop, 0),), once, lambda _: jnp.ones_like(variance))
 
     weights = jnp.broadcast_to(square, graph.types[link.weights].shape)
     if link.role == "gain":

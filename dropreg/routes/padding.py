@@ -1,7 +1,6 @@
 """Padding batches to a few shapes, so that few programs are compiled for a data set."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dropreg.core.checks import is_traced
@@ -10,6 +9,7 @@ from dropreg.models.sites import Keep, site_laws
 from dropreg.routes.case import Case
 
 Shape = tuple[int, ...]
+Inputs = tuple[object, ...]
 
 
 def _power_of_two(size: int) -> int:
@@ -25,18 +25,42 @@ def _corner(array: np.ndarray, shape: Shape) -> np.ndarray:
     return array[tuple(map(slice, shape))]
 
 
-def _ignores_padding(net: DropoutNet, x: tuple[object, ...], padded: tuple[object, ...]) -> bool:
-    """Whether the real positions' logits are the same with padding, under the same masks."""
+def _ignores_length(net: DropoutNet, x: Inputs, padded: Inputs) -> bool:
+    """Whether dropout changes the real positions' logits alike with padding and without."""
     rows, rng = len(jax.tree.leaves(x)[0]), np.random.default_rng(0)
     sites, larger = net.sites(x), net.sites(padded)
     if not sites.keys() <= larger.keys():
         return False
     masks = {name: rng.random((rows, *site.shape)) < 0.7 for name, site in larger.items()}
     own = {name: _corner(masks[name], (rows, *site.shape)) for name, site in sites.items()}
-    keep = dict.fromkeys(larger, 0.7)
-    expected = np.asarray(net.logits(x, own, keep={name: keep[name] for name in sites}))
-    found = _corner(np.asarray(net.logits(padded, masks, keep=keep)), expected.shape)
-    return bool(np.abs(found - expected).max() <= 1e-4 * np.abs(expected).max())
+    expected = np.asarray(net.logits(x, own, keep=dict.fromkeys(sites, 0.7)))
+    found, clean = (
+        _corner(
+            np.asarray(net.logits(padded, each, keep=dict.fromkeys(larger, 0.7))), expected.shape
+        )
+        for each in (masks, None)
+    )
+    return bool(np.abs(found - expected).max() < 1e-4 * np.abs(found - clean).max())
+
+
+def _ignores_contents(net: DropoutNet, x: Inputs, padded: Inputs, positions: Shape) -> bool:
+    """Whether the real positions' logits stay exactly as they are when the padding is noise."""
+    rng = np.random.default_rng(0)
+
+    def scrambled(real: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+        real = np.asarray(real)
+        if np.isin(real, (0, 1)).all():  # an attention mask
+            return zeros
+        noise = rng.choice(real.ravel(), zeros.shape) * (10 if real.dtype.kind == "f" else 1)
+        _corner(noise, real.shape)[...] = real
+        return noise
+
+    found, noisy = (
+        np.asarray(net.logits(each)) for each in (padded, jax.tree.map(scrambled, x, padded))
+    )
+    real = len(found), *positions
+    # A table of positions that has run out gives NaN.
+    return np.isfinite(found).all() and np.array_equal(_corner(found, real), _corner(noisy, real))
 
 
 class Padder:
@@ -45,18 +69,18 @@ class Padder:
     An axis is padded, to a power of two, once its size has differed from the first batch's.
     """
 
-    def __init__(self, keep: Keep, noise: str) -> None:
-        self._keep, self._noise = keep, noise
+    def __init__(self, noise: str) -> None:
+        self._noise = noise
         self._rows, self._first = 0, list[Shape]()
         self._varying: set[tuple[int, int]] = set()
         # Whether the model ignores padding, by the axes that have it.
         self._ignored: dict[frozenset[tuple[int, int]], bool] = {}
 
-    def __call__(self, model: object, x: object, case: Case) -> Case:
+    def __call__(self, model: object, x: object, keep: Keep, case: Case) -> Case:
         if any(map(is_traced, jax.tree.leaves(case))):
             return case
         if isinstance(model, DropoutNet):
-            case = self._lengthen(model, check_examples(x), case)
+            case = self._lengthen(model, check_examples(x), keep, case)
         self._rows = self._rows or len(case)
         rows = self._rows if len(case) <= self._rows else _power_of_two(len(case))
         if rows == len(case):
@@ -65,7 +89,7 @@ class Padder:
         repeated = jax.tree.map(lambda leaf: _pad(leaf, (rows, *leaf.shape[1:]), "edge"), case.rows)
         return case.replace(**repeated | {"weights": weights})
 
-    def _lengthen(self, net: DropoutNet, x: tuple[object, ...], case: Case) -> Case:
+    def _lengthen(self, net: DropoutNet, x: Inputs, keep: Keep, case: Case) -> Case:
         leaves, structure = jax.tree.flatten(x)
         shapes = [leaf.shape for leaf in leaves]
         self._first = self._first or shapes
@@ -84,14 +108,15 @@ class Padder:
         padded = jax.tree.unflatten(structure, leaves)
         try:
             model, inputs, _ = net.bind(padded)
-            laws = site_laws(model.sites, self._keep, self._noise, model.dtype)
+            laws = site_laws(model.sites, keep, self._noise, model.dtype)
             if axes not in self._ignored:
-                self._ignored[axes] = _ignores_padding(net, x, padded)
+                self._ignored[axes] = _ignores_length(net, x, padded)
         except (ValueError, TypeError, IndexError, RuntimeError):
             return case  # the model does not take that length
         positions = model.logit_shape[1:]
-        # The rows of a table of positions may have run out.
-        if not self._ignored[axes] or not jnp.isfinite(net.logits(padded)).all():
+        real = case.model.logit_shape[1:]
+        self._ignored[axes] = self._ignored[axes] and _ignores_contents(net, x, padded, real)
+        if not self._ignored[axes]:
             return case
         y = _pad(case.y, (*case.y.shape[:2], *positions), "edge")
         weights = _pad(case.weights, (len(case), *positions))

@@ -84,7 +84,9 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     else:
         needed = ~(carriers > min(30, masks / 16)) | (peak.sum() > _HEAVY * second.sum())
     if of_loss:
-        needed |= second.sum() < masks * _CALM**2
+        # In a mean over many tokens, one flipped prediction is small too.
+        flip = case.weights.reshape(len(case), -1).max(1).mean() if case.model.is_large else 1
+        needed |= second.sum() < masks * (_CALM * flip) ** 2
     elif concern is Concern.EVERY_OUTPUT:
         # One confident example is enough, and it may be among those that were not tried.
         unseen = len(rows) < total and num_candidates(case, of_loss) > 0

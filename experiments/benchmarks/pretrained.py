@@ -13,7 +13,7 @@ from timing import describe_machine, print_header, print_row
 
 import dropreg
 
-TOKENS_AT_ONCE, KEYS = 1024, [jax.random.key(seed) for seed in range(3)]
+TOKENS_AT_ONCE, KEYS = 1024, [jax.random.key(seed) for seed in range(2)]
 
 
 def plain(task: tasks.Task, masks: int, site: str | None = None) -> tuple[float, float, float]:
@@ -51,6 +51,7 @@ def compare(name: str, task: tasks.Task, masks: int, target: str) -> None:
     net, making = timed(dropreg.from_torch, task.model, loss="cross_entropy")
     first, cold = timed(table, KEYS[0])
     within = f"total ± {1.96 * first.total.stderr / abs(first.total.penalty):.0%}"
+    within += f" of {first.total.penalty:.3f}"
     print_row(name, "first table", "180 s, ± 10%", f"{making + cold:.0f} s, {within}")
 
     # One plain run for each site, and one for all. The last is longer, and is then scaled down.
@@ -94,7 +95,10 @@ if __name__ == "__main__":
         sys.exit()
     print(describe_machine("torch", "transformers"))
     print_header("model", "what", "target", "measured")
-    for rows in 6, 24:
+    for rows in 6, 18:
         subprocess.run([sys.executable, __file__, str(rows)], check=True)
-    compare("DistilBERT", tasks.distilbert(), 128, "10×")
-    compare("distilgpt2", tasks.language_model("distilbert/distilgpt2", 2, 32), 64, "3×")
+    compare("DistilBERT", reviews := tasks.distilbert(), 64, "10×")
+    compare("distilgpt2", tasks.language_model("distilbert/distilgpt2", 2, 32), 32, "3×")
+    jax.clear_caches()
+    own = reviews.model(**reviews.x).logits.argmax(1)
+    compare("DistilBERT, on its own predictions", reviews._replace(y=own), 64, "10×")

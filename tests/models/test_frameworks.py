@@ -5,6 +5,7 @@ With DROPREG_PRETRAINED set, pretrained models are downloaded from Hugging Face 
 
 import copy
 import os
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -71,6 +72,10 @@ def torch_model(kind):
         "encoder": Model(inner, layers.TransformerEncoderLayer(8, 2, 16, 0.3, batch_first=True)),
         "fused": Model(attend),
         "lstm": Model(lambda m, x: 9 * m.inner(x)[0], layers.LSTM(8, 8, 2, True, True, 0.4)),
+        "always": Model(lambda m, x: functional.dropout1d(functional.dropout(x, 0.2), 0.1)),
+        "placed": Model(
+            lambda m, x: x + m.inner(x)[..., :1, None], Model(lambda m, x: torch.rand_like(x))
+        ),
         "noisy": Model(lambda m, x: functional.dropout(x + torch.randn_like(x))),
         "host": Model(lambda m, x: functional.dropout(x + torch.rand([]))),
         "shifted": Model(lambda m, x: functional.dropout(x + m.training, 0.1, m.training)),
@@ -176,11 +181,24 @@ def test_a_torch_head_has_every_route(route):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("noisy", "cannot measure"), ("host", "on the host"), ("shifted", "framework's own")],
+    [
+        ("noisy", "cannot measure"),
+        ("placed", "at 'inner'"),
+        ("host", "on the host"),
+        ("shifted", "framework's own"),
+    ],
 )
 def test_torch_models_that_do_more_than_drop_units_are_refused(kind, message):
     with pytest.raises(ValueError, match=message):
         dropreg.from_torch(torch_model(kind), loss="cross_entropy").logits(np.ones((2, 5, 8)))
+
+
+def test_torch_dropout_that_is_always_on():
+    model, x = torch_model("always"), normal(2, 5, 8)
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    assert [site.keep for site in net.sites(x).values()] == [0.8, 0.9]
+    kernel, bias = (each.detach().numpy() for each in model.out.parameters())
+    np.testing.assert_allclose(net.logits(x), 6 * (x.mean(1) @ kernel.T + bias), atol=1e-5)
 
 
 def test_a_first_batch_that_is_not_finite_does_not_count_as_checked():
@@ -242,6 +260,15 @@ def test_pretrained_distilbert():
     net = dropreg.from_torch(model, loss="cross_entropy")
     assert len(net.sites(x)) == 14
     assert_same_penalty(net, x, *torch_samples(model, 600, **x), num_samples=600)
+
+
+@pytest.mark.skipif("DROPREG_PRETRAINED" not in os.environ, reason="DROPREG_PRETRAINED is not set")
+def test_the_readmes_five_lines(capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    exec(readme.partition("## A pretrained model")[2].split("```")[1].removeprefix("python"), {})
+    _, *rows, _, total = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert [row[-1] for row in rows] == ["gain", *["values", "writer"] * 6, "reader"]
+    assert float(total[1]) > 4 * float(total[2])
 
 
 @pytest.mark.parametrize("kind", ["dense", "attention", "recurrent", "one seed"])

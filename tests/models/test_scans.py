@@ -152,6 +152,54 @@ def test_a_long_scan_is_one_site_and_no_more_to_compile():
         penalty.gaussian(net, x, y)
 
 
+def locked(scan, weights, x, key):
+    """Each layer has one mask for all steps in time."""
+
+    def step(h, x):
+        return stack(scan, weights, (h + x)[:, None], key), None
+
+    return scan(step, x[:, 0], x.swapaxes(0, 1))[0]
+
+
+def alternating(scan, weights, x, key):
+    def step(h, index):
+        return jnp.tanh(drop("turn", jax.random.fold_in(key, index % 2), h) @ weights[1]), None
+
+    return scan(step, x[:, 0], jnp.arange(5))[0]
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("model", "masks"), [(locked, 3), (alternating, 2)])
+def test_steps_that_share_a_key_share_a_mask(model, masks):
+    net = both(model, "squared")[0]
+    assert [site.shape for site in net.sites(X).values()] == [(masks, 2)]
+    one, clean = partial(model, jax.lax.scan, WEIGHTS, X[:1]), net.logits(X[:1])
+    samples = ((jax.vmap(one)(jax.random.split(KEY, 20_000)) - clean) ** 2).sum((1, 2))
+    table = dropreg.by_layer(KEY, net, X[:1], clean)
+    assert abs(table.total.penalty - samples.mean()) < 4 * samples.std() / 20_000**0.5
+    assert table.total.l2 > 0
+
+
+def test_a_lifted_scan_that_hoists_part_of_a_draw():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, h, _):
+            return h + nn.Dropout(0.3, deterministic=False)(nn.Dense(2)(h)), None
+
+    class Step(nn.Module):
+        @nn.compact
+        def __call__(self, h, x):
+            streams = {"params": True, "dropout": True}
+            layers = nn.scan(Layer, variable_axes={"params": 0}, split_rngs=streams, length=2)
+            return (layers()(h + x, None)[0],) * 2
+
+    streams, x = {"params": False, "dropout": False}, X.astype("f")
+    model = nn.scan(Step, variable_broadcast="params", split_rngs=streams, in_axes=1, out_axes=1)()
+    variables = model.init({"params": KEY, "dropout": KEY}, x[:, 0], x)
+    net = dropreg.from_flax(model, variables, loss="squared", output=lambda pair: pair[0])
+    assert list(net.sites((x[:, 0], x)).values()) == [(0.7, (2, 2))]
+
+
 def test_two_scans_that_would_draw_the_same_masks_are_refused():
     def twice(weights, x, key):
         return stack(jax.lax.scan, weights, x, key) + stack(jax.lax.scan, weights, 2 * x, key)

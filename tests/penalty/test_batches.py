@@ -70,6 +70,14 @@ def test_lengths_are_padded_only_if_the_model_ignores_padding(causal, compilatio
         assert count < len(batches) / 2 < len(compilations) - count
 
 
+@pytest.mark.parametrize("pool", [lambda h: h.mean(1) + 2000, lambda h: h.max(1)])
+def test_padding_that_hardly_shows_in_a_long_batch_is_not_trusted_in_a_short_one(pool):
+    net = sequence_model(pool)
+    batches = [(normal(2, length, 2), np.arange(2)) for length in (64, 63, 3)]
+    expected = np.mean([penalty.taylor(net, *batch, hessian="gauss_newton") for batch in batches])
+    assert penalty.taylor(net, batches, hessian="gauss_newton") == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_table_over_sequences_whose_steps_are_sites():
     def model(x, key):
         def step(h, inputs):
@@ -86,6 +94,9 @@ def test_a_table_over_sequences_whose_steps_are_sites():
     short, long = (dropreg.by_layer(KEY, net, *batch) for batch in batches)
     assert list(table.sites) == list(long.sites)
     assert table.sites["dropout#3"].penalty == pytest.approx(long.sites["dropout#3"].penalty / 2)
+    assert penalty.exact(net, batches, keep={"dropout#3": 0.5}) != penalty.exact(net, batches)
+    with pytest.raises(ValueError, match="no batch is long enough"):
+        penalty.exact(net, batches, keep={"dropout#4": 0.5})
     assert table.total.penalty == pytest.approx((short.total.penalty + long.total.penalty) / 2)
 
 

@@ -1,5 +1,6 @@
 """Matching L2 inside a transformer, and the methods for large models, on one that is small."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -124,6 +125,46 @@ def test_a_match_is_the_second_order_penalty_averaged_over_the_weights_signs():
     gap = dropreg.l2_gap(nets[0], x, y)
     assert gap.l2 == pytest.approx(mean, rel=1e-5)
     assert gap.l2 != pytest.approx(float(gap.penalty), rel=0.01)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_broadcast_mask_and_a_pooled_site_are_matched(pooled):
+    dropout = nn.Dropout(0.2, broadcast_dims=(1,), deterministic=False)
+    after = (lambda h: h.mean(1)) if pooled else lambda h: nn.tanh(h)[:, 0]
+    model = nn.Sequential([nn.Embed(WORDS, 4), dropout, after, nn.Dense(2)])
+    variables = model.init({"params": KEY, "dropout": KEY}, X)
+    net = dropreg.from_flax(model, variables, loss="squared")
+    table = dropreg.by_layer(KEY, net, X, np.zeros((3, 2)))
+    words, kernel = (np.asarray(leaf) for leaf in jax.tree.leaves(variables) if leaf.ndim == 2)
+    if pooled:
+        strength = 0.25 * (words[X] ** 2).sum((1, 2)).mean() / LENGTH**2 / 4
+    else:
+        slopes = (1 - np.tanh(words[X[:, 0]]) ** 2) ** 2
+        strength = 0.25 * (slopes @ (kernel**2).sum(1)).mean() / words.size
+    assert table.places["layers_1"].match == ("reader" if pooled else "embedding")
+    assert table.total.strength == pytest.approx(strength, rel=1e-4)
+
+
+@pytest.mark.usefixtures("large")
+def test_a_confident_examples_rare_masks_are_found_at_each_site():
+    rng = np.random.default_rng(0)
+    first, second = 1.3 * np.abs(rng.normal(size=(2, 12))).astype("f")
+
+    def model(x, key):
+        masks = [jax.random.bernoulli(own, 0.9, x.shape) for own in jax.random.split(key)]
+        return (jnp.where(masks[0], x, 0) @ first + jnp.where(masks[1], x, 0) @ second) / 0.9 - 14
+
+    x, y, net = (
+        np.ones((1, 12), "f"),
+        np.ones(1, int),
+        dropreg.from_flax(model, loss="cross_entropy"),
+    )
+    truths = [penalty.exact(net, x, y, keep={f"dropout#{off}": 1}) for off in (2, 1)]
+    tables = [
+        dropreg.by_layer(key, net, x, y, num_samples=1024) for key in jax.random.split(KEY, 50)
+    ]
+    rows = np.array([[row[:2] for row in table.sites.values()] for table in tables])
+    assert (np.abs(rows[..., 0] - np.array(truths)) < 1.96 * rows[..., 1]).mean(0).min() >= 0.8
 
 
 def test_groups_and_the_frame(exact):
