@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from dropreg.claims.space import Space
 from dropreg.claims.trials import Points, Trial, count, key_data
 from dropreg.claims.verdicts import violation
 
@@ -25,7 +26,10 @@ def _step(
     def score(moving: Any, fixed: Any, relative: Array, floor: Array, words: Array) -> Array:
         left, right = jax.vmap(trial.sides, (None, 0))(moving | fixed, words).mean(0)
         size = jnp.where(relative, jnp.abs(left) + jnp.abs(right) + floor, 1)
-        return (violation(left, trial.relation, right) / size).max()
+        gain = (violation(left, trial.relation, right) / size).max()
+        if (assumption := trial.assumption) is None:
+            return gain
+        return jnp.where(assumption(moving | fixed), gain, -assumption.distance(moving | fixed))
 
     # The plain violation tends to stall where both sides vanish, and the relative one where a side
     # is 0, so half of the starts climb each.
@@ -38,37 +42,44 @@ def _step(
     for name, values in moving.items():
         low, high = trial.variables[name].low, trial.variables[name].high
         step = rate * (high - low) * jnp.nan_to_num(directions[name])
-        moved[name] = jnp.clip(values + step, low, high)
+        moved[name] = values + step
     return moved, state, scores
 
 
-def ascend(
-    trial: Trial, rng: np.random.Generator, starts: Points, noise: np.ndarray, repeats: int
-) -> tuple[Points, np.ndarray]:
-    """Each start's best point (its last, under sampling), and the best relative violation by step.
+def ascend(space: Space, starts: Points, noise: np.ndarray, repeats: int) -> Points:
+    """Each start's best allowed point, or its last under sampling.
 
     Args:
         noise: The deviation of one sample at each start.
         repeats: Samples behind each gradient.
     """
+    trial = space.trial
     fixed = {
         name: starts[name]
         for name, each in trial.variables.items()
-        if not (each.smooth_under_sampling if trial.sampled else each.continuous)
+        if name not in space.free
+        or not (each.smooth_under_sampling if trial.sampled else each.continuous)
     }
     moving: Any = {name: values for name, values in starts.items() if name not in fixed}
     zeros = jax.tree.map(np.zeros_like, moving)
     state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros)
     best = {name: values.copy() for name, values in starts.items()}
     record = np.full(count(starts), -np.inf)
-    floor, progress = np.nan_to_num(noise) + max(trial.atol, 1e-9), []
+    floor = np.nan_to_num(noise) + max(trial.atol, 1e-9)
     for rate in _RATES:
-        words = key_data(rng, count(starts), repeats)
-        moved, state, scores = _step(trial, moving, fixed, state, floor, words, rate)
-        scores = np.where(np.isfinite(scores), scores, -np.inf)
+        words = key_data(space.rng, count(starts), repeats)
+        moved, state, scores = jax.device_get(
+            _step(trial, moving, fixed, state, floor, words, rate)
+        )
+        scores = np.where(np.isfinite(scores) & space.allows(moving | fixed), scores, -np.inf)
         better = np.isfinite(scores) if trial.sampled else scores > record
         for name, values in moving.items():
-            best[name][better] = np.asarray(values)[better]
-        moving, record = moved, np.where(better, scores, record)
-        progress.append(record[::2].max())
-    return best, np.array(progress)
+            best[name][better] = values[better]
+        moving = {name: trial.variables[name].project(values) for name, values in moved.items()}
+        record = np.where(better, scores, record)
+    return best
+
+
+def excuse(error: Exception) -> str:
+    reason = str(error).partition("\n")[0]
+    return f"There was no gradient ascent, as differentiating failed: {reason}"

@@ -98,9 +98,10 @@ def verify(
             pool.shutdown(cancel_futures=True)
     results = [job.result() for job in jobs]
 
-    report = Report(tuple(results), seed, device, num_samples, false_alarm)
+    named = tuple(chosen) if claims or replay else ()
+    report = Report(tuple(results), seed, device, num_samples, false_alarm, named=named)
     if data is not None and sample:
-        ran = tuple(each for each in results if each.comparisons or each.error)
+        ran = tuple(each for each in results if each.comparisons or each.error or each.searched)
         if not ran:
             raise ValueError(f"none of these claims can be run on data: {', '.join(chosen)}")
         used = "{} of {} rows and {} of {} features".format(

@@ -8,9 +8,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dropreg.claims import verdicts
+from dropreg.claims.conjectures import Conjecture
 from dropreg.claims.instances import Instance
+from dropreg.claims.proofs import prove
 from dropreg.claims.supply import Supply
-from dropreg.claims.verdicts import Comparison, Curve, Result, Statement, Symbol
+from dropreg.claims.sweep import all_sizes
+from dropreg.claims.verdicts import Comparison, Curve, Proof, Result, Statement, Symbol
 
 # From an instance to a number, an array, or a `Sampled` one.
 Side = Callable[[Instance], Any]
@@ -119,6 +122,7 @@ class Claim(Statement):
         witness: The quantity itself, from its definition.
         formula: What the claim says of it. It must not lean on the witness.
         without: Shows the claim failing where an assumption does not hold.
+        identity: The claim as a rational identity, which is proved at each of its sizes.
     """
 
     instances: Callable[[Supply], Iterable[Instance]]
@@ -126,6 +130,13 @@ class Claim(Statement):
     relation: Relation | Order = Relation("=")
     formula: Side
     without: Without | None = None
+    identity: Conjecture | None = None
+
+    def _proof(self, identity: Conjecture) -> Proof | None:
+        proved = [
+            each for each in all_sizes(identity.sizes) if prove(identity.trial, each) == "proved"
+        ]
+        return Proof(identity.statement, proved) if proved else None
 
     def run(self, supply: Supply, false_alarm: float, replay: Instance | None = None) -> Result:
         def compare(instance: Instance, witness: Side | None = None) -> list[Comparison]:
@@ -142,6 +153,8 @@ class Claim(Statement):
             broken = compare(self.without.instance, self.without.witness)
             relaxed = self.without.assumption, max(broken, key=lambda each: each.violation)
             result = dataclasses.replace(result, relaxed=relaxed)
+        if self.identity and not result.partial and result.verdict == "holds":
+            result = dataclasses.replace(result, proof=self._proof(self.identity))
         if not found:
             return result
         real = [each for each in found if each.instance.source not in ("minimal", "random")]

@@ -2,24 +2,30 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from dropreg.claims import convergence, search
+import numpy as np
+
+from dropreg.claims import convergence
+from dropreg.claims.assumptions import Assumption
+from dropreg.claims.confirming import confirm
 from dropreg.claims.instances import Instance
+from dropreg.claims.sampled_search import SampledSearch
+from dropreg.claims.space import Space
 from dropreg.claims.supply import Supply
-from dropreg.claims.trials import Trial
+from dropreg.claims.sweep import DEFAULT_SIZES, Sweep
+from dropreg.claims.trials import Trial, as_points
 from dropreg.claims.variables import Real
-from dropreg.claims.verdicts import Result, Statement, Symbol
+from dropreg.claims.verdicts import Findings, Result, Statement, Symbol
 from dropreg.core.checks import check_count, check_name
 
-Function = Callable[..., tuple[Any, Any]]
+Function = Callable[..., tuple[Any, ...]]
 Decorator = Callable[[Function], "Conjecture"]
 
-_DEFAULT_SIZE = 4
 _TEXTS = "name", "statement", "tex", "assumptions", "source", "note"
-_OPTIONS = *_TEXTS, "expected", "sides", "sizes", "rtol", "atol"
+_OPTIONS = *_TEXTS, "expected", "sides", "sizes", "assume", "rtol", "atol"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -30,9 +36,10 @@ class Conjecture(Statement):
     variables: Mapping[str, Real]
     relation: Symbol
     order: float | None = None
-    sizes: Mapping[str, int]
+    sizes: Mapping[str, Sequence[int]]
+    assume: Assumption | None = None
     rtol: float = 0.0
-    atol: float = 1e-12
+    atol: float = 0.0
 
     def __repr__(self) -> str:
         return f"Conjecture({self.name!r})"
@@ -41,28 +48,51 @@ class Conjecture(Statement):
     def trial(self) -> Trial:
         """Kept, so that another seed compiles nothing."""
         sampled = "key" in inspect.signature(self.function).parameters
-        return Trial(self.function, self.variables, self.relation, sampled, self.rtol, self.atol)
+        return Trial(
+            self.function, self.variables, self.relation, sampled, self.rtol, self.atol, self.assume
+        )
 
     def run(self, supply: Supply, false_alarm: float, replay: Instance | None = None) -> Result:
-        if supply.data:
+        if supply.data and "x" not in self.variables:
             return Result(self, partial=True)
-        if replay and set(replay.arrays) != set(self.variables):
+        space = Space(self.trial, supply.rng, supply.data)
+        if replay:
+            return self._replay(replay, SampledSearch(space, false_alarm, supply.num_samples))
+        sweep = Sweep(self, space, self.sizes)
+        if self.order is not None:
+            return sweep.by_order(self.order)
+        if self.trial.sampled:
+            return sweep.by_sampling(false_alarm, supply.num_samples)
+        return sweep.exactly()
+
+    def _replay(self, replay: Instance, search: SampledSearch) -> Result:
+        if set(replay.arrays) != set(self.variables):
             raise ValueError(
                 f"the saved counterexample has {', '.join(replay.arrays)}, "
                 f"but the conjecture takes {', '.join(self.variables)}"
             )
-        for name, values in replay.arrays.items() if replay else ():
-            if (
-                not self.variables[name].low
-                <= values.min()
-                <= values.max()
-                <= self.variables[name].high
-            ):
+        point = as_points(replay)
+        for name, values in point.items():
+            if np.abs(self.variables[name].project(values) - values).max() > 1e-12:
                 raise ValueError(f"the saved {name} lies outside the range that is now declared")
+        if not self.trial.meets(point).all():
+            raise ValueError("the saved instance does not meet the assumption that is now made")
         if self.order is not None:
-            return convergence.measure(self, self.trial, self.order, self.sizes, supply.rng, replay)
-        hunt = search.Search(self, self.trial, supply.rng, false_alarm, supply.num_samples)
-        return hunt.replay(replay) if replay else hunt.run(self.sizes)
+            found = convergence.measure(self.trial, search.space.rng, self.order, point, "replayed")
+        elif self.trial.sampled:
+            found = search.replay(point)
+        else:
+            found = Findings(
+                list(filter(None, [confirm(self.trial, "replayed", point, True)])), [], True, []
+            )
+        curve = found.curve
+        return Result(
+            self,
+            found.comparisons,
+            notes=found.notes,
+            partial=True,
+            curve=curve and (lambda: curve),
+        )
 
 
 def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> Decorator:
@@ -71,24 +101,28 @@ def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> 
     for name, value in options.items():
         if name not in _OPTIONS:
             raise TypeError(
-                f"{name} must be a Real, Keep or Labels, or one of {', '.join(_OPTIONS)}"
+                f"{name} must be a Real or another variable, or one of {', '.join(_OPTIONS)}"
             )
         if name in _TEXTS and not isinstance(value, str):
             raise TypeError(f"{name} must be a string, got {type(value).__name__}")
-        if name == "sides" and (isinstance(value, str) or list(map(type, value)) != [str, str]):
-            raise TypeError(f"sides must be a pair of strings, got {value!r}")
+        if name == "sides" and (
+            isinstance(value, str) or len(value) < 2 or set(map(type, value)) != {str}
+        ):
+            raise TypeError(f"sides must be a pair of strings, or more for a chain; got {value!r}")
         if name in ("rtol", "atol") and not 0 <= value < float("inf"):
             raise ValueError(f"{name} must be finite and not negative, got {value}")
     check_name("expected verdict", options.get("expected", "holds"), ("holds", "refuted"))
     supplied = {"key"} if order is None else {"t"}
     if not variables or supplied & set(variables):
         raise ValueError(f"declare at least one variable, and name none {supplied.pop()}")
-    sizes = {
-        a: _DEFAULT_SIZE for each in variables.values() for a in each.axes if isinstance(a, str)
-    }
+    axes = (axis for each in variables.values() for axis in each.axes if isinstance(axis, str))
+    sizes: dict[str, Sequence[int]] = dict.fromkeys(axes, DEFAULT_SIZES)
     for axis, size in options.pop("sizes", {}).items():
         check_name("axis", axis, sizes)
-        sizes[axis] = check_count(f"the size of {axis}", size)
+        listed = (list(size) or [0]) if isinstance(size, Iterable) else [size]
+        sizes[axis] = sorted({check_count(f"the size of {axis}", each) for each in listed})
+    if options.get("assume") is not None:
+        options["assume"] = Assumption(options["assume"], list(variables))
 
     def decorate(function: Function) -> Conjecture:
         arguments = set(inspect.signature(function).parameters)
@@ -117,15 +151,17 @@ def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> 
 
 
 def identity(**variables_and_options: Any) -> Decorator:
-    """Decorates a JAX function that returns two sides, conjectured to be equal entry by entry.
+    """Decorates a JAX function that returns two sides or more, conjectured equal entry by entry.
 
-    Each argument of the function is declared here as a `Real`, `Keep` or `Labels`. A function that
-    also takes `key` may return unbiased samples, or `Estimate`s. Its name and docstring become the
-    conjecture's name and statement.
+    Each argument of the function is declared here as a `Real`, `Keep`, `Labels`, `Unit`, `Simplex`,
+    `Orthogonal` or `PSD`. A function that also takes `key` may return unbiased samples, or
+    `Estimate`s. Its name and docstring become the conjecture's name and statement. If the sides are
+    rational functions, the identity is also proved at each size, as far as that is quick.
 
     Options:
-        sizes: By name, the sizes of axes. The default is 4.
-        rtol, atol: The error to allow beyond rounding; 0 and 1e-12.
+        assume: A function of some of the variables that gives the hypothesis, as conditions.
+        sizes: By name, an axis's size or its sizes. The default is 1 to 12.
+        rtol, atol: The error to allow beyond rounding; 0 by default.
         expected: "holds", or "refuted".
         name, statement, tex, assumptions, source, note, sides: For the report.
     """
@@ -133,7 +169,7 @@ def identity(**variables_and_options: Any) -> Decorator:
 
 
 def inequality(**variables_and_options: Any) -> Decorator:
-    """As `identity`, for the conjecture that the first side is at most the second."""
+    """As `identity`, for the conjecture that each side is at most the next."""
     return _decorator("≤", None, variables_and_options)
 
 

@@ -1,17 +1,16 @@
 """Measuring the order at which a conjecture's two sides meet."""
 
-from collections.abc import Mapping
-from functools import partial
-
 import numpy as np
 
 from dropreg.claims import verdicts
 from dropreg.claims.instances import Instance
-from dropreg.claims.search import as_points, random_coverage
-from dropreg.claims.trials import Trial, count, take
-from dropreg.claims.verdicts import Result, Statement
+from dropreg.claims.trials import Points, Trial, count, take
+from dropreg.claims.variables import by_instance
+from dropreg.claims.verdicts import Findings
 
-_INSTANCES, _NUDGES = 64, 4
+INSTANCES, _NUDGES = 64, 4
+# Moving the inputs by this share of their range shows rounding error, even that of float32.
+_NUDGE = 1e-6
 _STEPS = 2.0 ** -np.arange(30)
 # After a change of sign, a true claim's slope can look too shallow for three halvings but not four.
 _HALVINGS = 4
@@ -32,29 +31,42 @@ def _clear_run(
     return path if stop - start > _HALVINGS else None
 
 
+def _nudged(trial: Trial, rng: np.random.Generator, paths: Points) -> Points:
+    """Each instance several times over, the first of them as it is."""
+    nudged = take(paths, np.arange(count(paths)).repeat(_NUDGES))
+    sizes = _NUDGE * (np.arange(count(nudged)) % _NUDGES > 0)
+    nudged["t"] = nudged["t"] * (1 + rng.uniform(-1, 1, len(sizes)) * sizes)
+    for name, variable in trial.variables.items():
+        if variable.continuous:
+            change = rng.uniform(-1, 1, nudged[name].shape) * by_instance(sizes, nudged[name])
+            nudged[name] = variable.project(nudged[name] + change * (variable.high - variable.low))
+    return nudged
+
+
 @np.errstate(all="ignore")
 def measure(
-    claim: Statement,
-    trial: Trial,
-    stated: float,
-    sizes: Mapping[str, int],
-    rng: np.random.Generator,
-    replay: Instance | None,
-) -> Result:
+    trial: Trial, rng: np.random.Generator, stated: float, points: Points, source: str = "random"
+) -> Findings:
     """Halves t until rounding takes over, and reads each instance's order off the last halvings."""
-    points = as_points(replay) if replay else trial.draw(rng, _INSTANCES, sizes)
-    number = count(points)
+    if not (number := count(points)):
+        return Findings([], [], False, [])
     paths = take(points, np.arange(number).repeat(len(_STEPS))) | {"t": np.tile(_STEPS, number)}
-    values = trial.evaluate(rng, paths, _NUDGES).reshape(2, number, len(_STEPS), -1, _NUDGES)
+    values = trial.evaluate(rng, _nudged(trial, rng, paths))
+    if not np.isfinite(values).any():
+        raise FloatingPointError("a side is NaN or infinite on every instance")
+    values = values.reshape(2, number, len(_STEPS), _NUDGES, -1).swapaxes(-1, -2)
     differences = values[0] - values[1]
     errors = np.abs(differences[..., 0]).max(-1)
     movement = np.ptp(differences, axis=-1).max(-1)
-    least = 1e-15 * np.abs(values[..., 0]).max((0, -1))
+    size = np.abs(values[..., 0]).max((0, -1))
+    # The library's own approximations are less accurate than rounding.
+    least = max(1e-15, trial.traced(paths).accuracy / _CLEAR_OF_ROUNDING) * size
+    atol = max(trial.atol, 1e-12)
 
     comparisons, curves = [], []
     for row in range(number):
         instance = Instance(
-            "replayed" if replay else "random",
+            source,
             {name: np.asarray(each[row]) for name, each in points.items()},
         )
         if not np.isfinite(errors[row]).all():
@@ -62,10 +74,10 @@ def measure(
             continue
         # A nudge shows rounding error, but near a kink it also moves the true error, and would end
         # the path too soon. So an order fails only if it also does so down to the least rounding.
-        if measured := _clear_run(errors[row], movement[row] + least[row], trial.atol):
+        if measured := _clear_run(errors[row], movement[row] + least[row], atol):
             for steps, path in (
                 measured,
-                _clear_run(errors[row], least[row], trial.atol) or measured,
+                _clear_run(errors[row], least[row], atol) or measured,
             ):
                 comparison = verdicts.compare_orders(instance, stated, steps[_LAST], path[_LAST])
                 if comparison.verdict != "refuted":
@@ -73,14 +85,14 @@ def measure(
             comparisons.append(comparison)
             curves.append((comparison.right, instance, steps[::-1], path[::-1]))
 
-    notes = [] if replay else [random_coverage(number, sizes)]
-    if unmeasured := number - len(comparisons):
+    notes = []
+    if len(comparisons) < number:
         notes.append(
-            f"On {unmeasured}, the sides are too close to rounding error to show an order."
+            "On some instances, the sides are too close to rounding error to show an order."
         )
     comparisons.sort(key=lambda each: np.nan_to_num(each.right))
     curve = None
     if curves:
         _, instance, steps, path = min(curves, key=lambda each: each[0])
-        curve = partial(verdicts.order_curve, instance, stated, steps, path)
-    return Result(claim, comparisons, notes=notes, partial=bool(replay), curve=curve)
+        curve = verdicts.order_curve(instance, stated, steps, path)
+    return Findings(comparisons, [], bool(size.any()), notes, curve)

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend import core
+from jax.interpreters import batching
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import check_keep
@@ -14,6 +16,23 @@ from dropreg.core.noise import Bernoulli
 
 _MAX_UNITS = 20
 _MASKS_AT_ONCE = 256
+
+# While a proof is traced, multipliers are symbols, and a mean replaces their powers by moments.
+SYMBOLIC = jax.make_user_context(False)
+MULTIPLIERS, MEAN = core.Primitive("dropreg_multipliers"), core.Primitive("dropreg_mean")
+MULTIPLIERS.def_abstract_eval(lambda keep, *, normal: keep)
+batching.defvectorized(MULTIPLIERS)
+MEAN.multiple_results = True
+MEAN.def_abstract_eval(lambda _, *values: values)
+batching.fancy_primitive_batchers[MEAN] = lambda _, arrays, axes: (MEAN.bind(*arrays), axes[1:])
+
+
+def symbolic_mean(function: Callable[[Array], Any], keep: Array, normal: bool = False) -> Any:
+    """Over multipliers with these keeps, or over normal ones. It can be traced, but not run."""
+    multipliers = MULTIPLIERS.bind(keep, normal=normal)
+    leaves, structure = jax.tree.flatten(function(multipliers))
+    leaves = [jnp.asarray(leaf, keep.dtype) for leaf in leaves]
+    return jax.tree.unflatten(structure, MEAN.bind(multipliers, *leaves))
 
 
 def mean_over_masks(
@@ -37,6 +56,8 @@ def mean_over_masks(
             "shape, or give the conjecture an argument named key and sample"
         )
     chance = jnp.broadcast_to(jnp.asarray(check_keep(keep), float), shape)
+    if SYMBOLIC.value:
+        return symbolic_mean(function, chance)
 
     def value(kept: Array) -> Any:
         result = function(jnp.where(kept.reshape(shape), 1 / chance, 0))

@@ -8,6 +8,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+import jax
+
 from dropreg.claims.conjectures import Conjecture
 from dropreg.claims.instances import Instance
 from dropreg.training import storage
@@ -20,6 +22,12 @@ _LIBRARIES = (
     str(Path(__file__).parents[1]),
     "<frozen",
 )
+_HINTS: dict[type | tuple[type, ...], str] = {
+    jax.errors.TracerBoolConversionError: "A Python if, and, or, min or max cannot test a "
+    "variable. Use jnp.where, & and |, or jnp.maximum, and state a hypothesis with assume=.",
+    (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError): "NumPy, SciPy and "
+    "math cannot take a variable. Use jax.numpy and jax.scipy in their place.",
+}
 
 
 def describe_error(error: BaseException) -> str:
@@ -28,7 +36,8 @@ def describe_error(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {message}{place}"
+    hint = next((f" {hint}" for kind, hint in _HINTS.items() if isinstance(error, kind)), "")
+    return f"{type(error).__name__}: {message}{place}{hint}"
 
 
 def load_conjectures(path: Path) -> list[Conjecture]:

@@ -13,7 +13,8 @@ from matplotlib import mathtext
 from matplotlib.font_manager import FontProperties
 from threadpoolctl import threadpool_limits
 
-from dropreg.claims import figures, wording
+from dropreg.claims import figures, theory_pages, wording
+from dropreg.claims.claim import Claim
 from dropreg.claims.precision import full_precision
 from dropreg.claims.verdicts import Result
 from dropreg.training.storage import PathLike, replacing
@@ -56,6 +57,8 @@ def render(report: Any) -> str:
         figures.draw(result, curve).savefig(svg, format="svg", metadata={"Date": None})
         return _embedded(svg)
 
+    anchors = {result.name: f"claim-{place}" for place, result in enumerate(report, 1)}
+    written = {result.name for result in report if isinstance(result.claim, Claim)}
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -67,7 +70,13 @@ def render(report: Any) -> str:
     style = matplotlib.rc_context({"text.usetex": False, "svg.fonttype": "path"})
     with style, threadpool_limits(1, "blas"):
         return environment.from_string(template).render(
-            report=report, wording=wording, typeset=typeset, picture=picture
+            report=report,
+            wording=wording,
+            typeset=typeset,
+            picture=picture,
+            anchors=anchors,
+            written=written,
+            theory=theory_pages,
         )
 
 

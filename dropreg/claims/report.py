@@ -5,7 +5,7 @@ import math
 import platform
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -26,6 +26,7 @@ class Report:
         data: The user's data and how much of it was used, if any was given.
         skipped: The claims that do not apply to that data.
         saved: By claim, the file that holds its counterexample.
+        named: The claims that were asked for by name, which are printed in full.
     """
 
     results: tuple[Result, ...]
@@ -36,6 +37,7 @@ class Report:
     data: str | None = None
     skipped: tuple[str, ...] = ()
     saved: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    named: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[Result]:
         return iter(self.results)
@@ -95,13 +97,36 @@ class Report:
             ending.insert(
                 0, f"Data: {self.data}. Not run on it: {', '.join(self.skipped) or 'none'}."
             )
-        sections = [_result_to_text(each, self.saved.get(each.name)) for each in self.results]
-        ending = [_fill(wording.printable(line)) for line in ending]
-        return "\n\n".join([_fill(wording.legend(self)), *sections, *ending])
+        shown = [
+            r
+            for r in self.results
+            if r.name in self.named
+            or (r.verdict != r.claim.expected and (r.surprise or not r.partial))
+        ]
+        sections = [_result_to_text(each, self.saved.get(each.name)) for each in shown]
+        if len(shown) < len(self.results):
+            ending.append(
+                "Name a claim to see its evidence, or add --report FILE.html for a page with "
+                "all of it and the proofs."
+            )
+        legend = [_fill(wording.legend(shown))] * bool(shown)
+        summary = [_summary(self.results)] * (len(self.results) > 1)
+        ending = ["\n".join(_fill(wording.printable(line)) for line in ending)]
+        return "\n\n".join([*legend, *sections, *summary, *ending])
+
+
+def _summary(results: Sequence[Result]) -> str:
+    width, lines = max(len(wording.printable(each.name)) for each in results), []
+    for group, members in wording.groups(results).items():
+        lines.append(group)
+        for each in members:
+            remark = wording.expectation(each) + ", and proved at small sizes" * bool(each.proof)
+            lines.append(f"  {wording.printable(each.name):<{width}}  {each.verdict:<12}  {remark}")
+    return "\n".join(lines)
 
 
 def _comparison_to_dict(comparison: Comparison, arrays: bool = False) -> dict[str, Any]:
-    names = "left", "relation", "right", "stderr", "allowance", "sigmas", "verdict"
+    names = "left", "relation", "right", "stderr", "allowance", "sigmas", "link", "verdict"
     fields = {name: getattr(comparison, name) for name in names}
     # JSON has no NaN.
     fields |= {k: None for k, v in fields.items() if isinstance(v, float) and not math.isfinite(v)}
@@ -120,7 +145,9 @@ def _result_to_dict(result: Result, saved: Path | None) -> dict[str, Any]:
         "surprise": result.surprise,
         "error": result.error,
         "could_miss": missed and missed._asdict(),
-        "search": list(result.notes),
+        "search": [*result.doubts, *filter(None, [wording.searched(result)]), *result.notes],
+        "searched": result.searched and result.searched._asdict(),
+        "proof": result.proof and result.proof._asdict(),
         "without": result.relaxed
         and {"assumption": result.relaxed[0]} | _comparison_to_dict(result.relaxed[1], True),
         "counterexample": found and _comparison_to_dict(found, True),

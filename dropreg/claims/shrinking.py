@@ -1,10 +1,12 @@
 """Making a counterexample small: shorter axes first, then rounder numbers."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from dropreg.claims.trials import Points, Trial, count, join, take
+from dropreg.claims.space import Space
+from dropreg.claims.trials import Points, count, join, take
 
 # Which of these instances still violate the conjecture clearly.
 Test = Callable[[Points], np.ndarray]
@@ -14,10 +16,31 @@ _CANDIDATES = 64
 _MOST_ENTRIES = 100
 
 
-def shrink(
-    trial: Trial, rng: np.random.Generator, point: Points, sizes: Mapping[str, int], fails: Test
+def shrink(space: Space, point: Points, sizes: Mapping[str, int], fails: Test) -> Points:
+    def allowed_and_fails(points: Points) -> np.ndarray:
+        return space.allows(points) & fails(points)
+
+    return _round(space, _shorten(space, point, dict(sizes), allowed_and_fails), allowed_and_fails)
+
+
+def cuts(
+    space: Space, point: Points, sizes: Mapping[str, int], wanted: Mapping[str, int]
 ) -> Points:
-    return _round(trial, _shorten(trial, rng, point, dict(sizes), fails), fails)
+    """Random parts of an instance, which keep the order of its entries."""
+
+    def part() -> Points:
+        kept = {
+            axis: np.sort(np.resize(space.rng.permutation(sizes[axis]), size))
+            for axis, size in wanted.items()
+        }
+        cut = dict(point)
+        for name, variable in space.trial.variables.items():
+            for position, axis in enumerate(variable.axes, 1):
+                if isinstance(axis, str):
+                    cut[name] = cut[name].take(kept[axis], position)
+        return cut
+
+    return space.project(join(*(part() for _ in range(_CANDIDATES))))
 
 
 def _first(candidates: Points, fails: Test) -> Points | None:
@@ -25,31 +48,23 @@ def _first(candidates: Points, fails: Test) -> Points | None:
     return take(candidates, failing[:1]) if len(failing) else None
 
 
-def _shorten(
-    trial: Trial, rng: np.random.Generator, point: Points, sizes: dict[str, int], fails: Test
-) -> Points:
-    def part(smaller: dict[str, int]) -> Points:
-        kept = {
-            axis: np.sort(rng.permutation(sizes[axis])[:size]) for axis, size in smaller.items()
-        }
-        cut = dict(point)
-        for name, variable in trial.variables.items():
-            for position, axis in enumerate(variable.axes, 1):
-                if isinstance(axis, str):
-                    cut[name] = cut[name].take(kept[axis], position)
-        return cut
-
+def _shorten(space: Space, point: Points, sizes: dict[str, int], fails: Test) -> Points:
     # Each shape costs a compilation, so only a few are tried.
-    cuts = [dict.fromkeys(sizes, 1), *({axis: size} for axis in sizes for size in (1, 2))]
+    shorter = [dict.fromkeys(sizes, 1), *({axis: size} for axis in sizes for size in (1, 2))]
     tried = [sizes]
-    for cut in cuts:
+    for cut in shorter:
         smaller = {axis: min(size, cut.get(axis, size)) for axis, size in sizes.items()}
         if smaller in tried:
             continue
         tried.append(smaller)
-        parts = [part(smaller) for _ in range(_CANDIDATES)]
         try:
-            found = _first(join(*parts, trial.draw(rng, _CANDIDATES, smaller)), fails)
+            found = _first(
+                join(
+                    cuts(space, point, sizes, smaller),
+                    dataclasses.replace(space).draw(_CANDIDATES, smaller),
+                ),
+                fails,
+            )
         except (ValueError, TypeError, IndexError):
             continue  # the conjecture is not defined at this shape, as softmax on one class
         if found:
@@ -57,18 +72,20 @@ def _shorten(
     return point
 
 
-def _round(trial: Trial, point: Points, fails: Test) -> Points:
-    places: list[tuple[str, tuple[int, ...]]] = [(name, ()) for name in point]
+def _round(space: Space, point: Points, fails: Test) -> Points:
+    places: list[tuple[str, tuple[int, ...]]] = [(name, ()) for name in space.free]
     if sum(values.size for values in point.values()) <= _MOST_ENTRIES:
-        places += [(name, at) for name in point for at in np.ndindex(point[name].shape[1:]) if at]
+        places += [
+            (name, at) for name in space.free for at in np.ndindex(point[name].shape[1:]) if at
+        ]
     # Twice, as one number's rounding can make room for another's.
     for name, at in places * 2:
-        now, variable = point[name][0][at], trial.variables[name]
+        now, variable = point[name][0][at], space.trial.variables[name]
         rounder = [0 * now, np.sign(now), np.round(now), np.round(2 * now) / 2]
         rounder += [np.round(now, digits) for digits in (1, 2, 3)]
         allowed = [new for new in rounder if np.all((variable.low <= new) & (new <= variable.high))]
         candidates = take(point, np.zeros(len(allowed), int))
         for row, new in enumerate(allowed):
-            candidates[name][(row, *at)] = new + 0  # which turns −0.0 into 0.0
-        point = (count(candidates) and _first(candidates, fails)) or point
+            candidates[name][(row, *at)] = new
+        point = (count(candidates) and _first(space.project(candidates), fails)) or point
     return point

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ FALSE_ALARM = 1e-6
 RESOLUTION = 0.1
 # By how much a measured order of convergence may fall short.
 ORDER_ALLOWANCE = 0.25
-_RELATIVE_ROUNDING = 1e-9
+RELATIVE_ROUNDING = 1e-9
 _ABSOLUTE_ROUNDING = 1e-13
 
 
@@ -34,7 +34,7 @@ def violation(left: Any, relation: str, right: Any) -> Any:
 
 def rounding(size: Any) -> Any:
     """What float64 arithmetic may have done to sides of this size."""
-    return _RELATIVE_ROUNDING * size + _ABSOLUTE_ROUNDING
+    return RELATIVE_ROUNDING * size + _ABSOLUTE_ROUNDING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +51,9 @@ class Comparison:
         entries: How many entries this was the worst of.
         trusted: False if so few samples carry the variance that `stderr` means little.
         of_orders: Whether the sides are a stated and a measured order of convergence.
+        floor: The rounding error to allow in sides of any size, if it is not known better.
+        excused: Whether a violation was seen that could be neither confirmed nor ruled out.
+        link: In a chain of sides, the place of the left one.
     """
 
     instance: Instance
@@ -65,10 +68,13 @@ class Comparison:
     entries: int = 1
     trusted: bool = True
     of_orders: bool = False
+    floor: float = _ABSOLUTE_ROUNDING
+    excused: bool = False
+    link: int = 0
 
     @property
     def size(self) -> float:
-        return max(abs(self.left), abs(self.right), self.scale, _ABSOLUTE_ROUNDING)
+        return max(abs(self.left), abs(self.right), self.scale, self.floor, 1e-300)
 
     @property
     def violation(self) -> float:
@@ -77,7 +83,7 @@ class Comparison:
     @property
     def uncertainty(self) -> float:
         """How far rounding and sampling can move the violation."""
-        return rounding(self.size) + self.jitter + self.sigmas * self.stderr
+        return RELATIVE_ROUNDING * self.size + self.floor + self.jitter + self.sigmas * self.stderr
 
     @property
     def blunt(self) -> bool:
@@ -93,7 +99,10 @@ class Comparison:
             return "inconclusive"
         if self.violation > self.uncertainty + self.allowance:
             return "refuted" if self.trusted else "inconclusive"
-        if self.blunt:
+        # Sides that are themselves near the floor are compared without it.
+        is_tiny = self.size < 1e3 * self.floor and not self.jitter
+        hidden = is_tiny and self.violation > self.uncertainty - self.floor + self.allowance
+        if self.blunt or self.excused or hidden:
             return "inconclusive"
         if self.relation == "≈" and self.violation > self.uncertainty:
             return "approximate"
@@ -132,7 +141,7 @@ class Statement:
     Attributes:
         tex: The statement as a formula, in the TeX that Matplotlib typesets.
         expected: The verdict that its proof or counterexample predicts.
-        sides: What the left and right numbers are.
+        sides: What the left and right numbers are, or each of a chain.
     """
 
     name: str
@@ -141,8 +150,9 @@ class Statement:
     assumptions: str = ""
     source: str = ""
     expected: Verdict = "holds"
-    sides: tuple[str, str] = ("left", "right")
+    sides: tuple[str, ...] = ("left", "right")
     note: str = ""
+    group: str = "Conjectures"
 
 
 class Missed(NamedTuple):
@@ -158,6 +168,65 @@ class Missed(NamedTuple):
     size: float
 
 
+def profile(explored: Sequence[Comparison]) -> Curve:
+    ordered = sorted(explored, key=lambda each: np.nan_to_num(each.right))
+    left, right, stderr = np.array([(c.left, c.right, c.stderr) for c in ordered]).T
+    lines = {"left": (left, stderr), "right": (right, 0)}
+    return Curve("random instances", "rank of the right side", np.arange(len(left)), lines)
+
+
+class Findings(NamedTuple):
+    """Of a search at one size. `informative` is whether any side was other than 0."""
+
+    comparisons: list[Comparison]
+    explored: list[Comparison]
+    informative: bool
+    notes: list[str]
+    curve: Curve | None = None
+
+    @property
+    def counterexample(self) -> Comparison | None:
+        return next((each for each in self.comparisons if each.verdict == "refuted"), None)
+
+
+class Searched(NamedTuple):
+    """Where a conjecture was tried.
+
+    Attributes:
+        ranges: By variable, in words.
+        sizes: Each setting of the named axes, in order.
+        first_failing: The first of those at which it fails.
+        instances: How many were drawn at random.
+        met: How many of those met the assumption, if there is one.
+        steered: How many more were moved until they met it.
+    """
+
+    ranges: Mapping[str, str]
+    sizes: Sequence[Mapping[str, int]]
+    first_failing: Mapping[str, int] | None
+    instances: int
+    met: int | None
+    steered: int
+
+
+class Proof(NamedTuple):
+    """What was proved in exact arithmetic, and at which sizes."""
+
+    statement: str
+    sizes: Sequence[Mapping[str, int]]
+
+
+def describe_sizes(sizes: Sequence[Mapping[str, int]]) -> str:
+    """Such as "d = 1 to 12", or "(n, d) = (1, 1), (2, 5)"."""
+    axes, values = list(sizes[0]), [tuple(each.values()) for each in sizes]
+    if len(axes) == 1:
+        numbers = [value for (value,) in values]
+        is_run = len(numbers) > 2 and numbers == list(range(numbers[0], numbers[-1] + 1))
+        listed = f"{numbers[0]} to {numbers[-1]}" if is_run else ", ".join(map(str, numbers))
+        return f"{axes[0]} = {listed}"
+    return f"({', '.join(axes)}) = {', '.join(map(str, values))}" if axes else "the declared shapes"
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     """A claim with the comparisons that were made of it.
@@ -170,6 +239,7 @@ class Result:
         error: What the claim raised, if anything.
         partial: Whether only the user's data or a saved instance was tried.
         curve: Computes the lines of the claim's figure.
+        doubts: Why a search that found nothing has shown nothing.
     """
 
     claim: Statement
@@ -180,6 +250,9 @@ class Result:
     error: str | None = None
     partial: bool = False
     curve: Callable[[], Curve] | None = None
+    searched: Searched | None = None
+    doubts: Sequence[str] = ()
+    proof: Proof | None = None
 
     @property
     def name(self) -> str:
@@ -192,7 +265,8 @@ class Result:
             return "error"
         # A search is drawn to the noisiest instances, so its sharpness is that of its random ones.
         found = {each.verdict for each in self.comparisons if not (self.explored and each.blunt)}
-        if 2 * sum(each.verdict == "inconclusive" for each in self.explored) > len(self.explored):
+        unclear = sum(each.verdict == "inconclusive" for each in self.explored)
+        if self.doubts or 2 * unclear > len(self.explored):
             found.add("inconclusive")
         order: tuple[Verdict, ...] = ("refuted", "inconclusive", "approximate", "holds")
         return next((verdict for verdict in order if verdict in found), "inconclusive")

@@ -8,17 +8,16 @@ import numpy as np
 
 from dropreg.claims.claim import Claim
 from dropreg.claims.instances import Instance
-from dropreg.claims.verdicts import ORDER_ALLOWANCE, Comparison, Result
+from dropreg.claims.verdicts import ORDER_ALLOWANCE, Comparison, Result, describe_sizes
 
 _NOTATION = (
     "R is the dropout penalty, f the loss, φ the activation, μ and s² the mean and variance of the "
-    "pre-activation, p = keep, q = 1 − p and v = q/p. Shapes are rows×inputs×…×outputs. Proofs are "
-    "in theory/NAME.md. "
+    "pre-activation, p = keep, q = 1 − p and v = q/p. Shapes are rows×inputs×…×outputs. "
 )
 _READING = (
     "Each source of instances shows its comparison nearest to failing, with a standard error (±) "
     "if it was sampled, or the error that the claim allows (to). A verdict of holds is evidence, "
-    "not proof."
+    "unless it says that it was proved."
 )
 _MOST_NUMBERS_SHOWN = 60
 
@@ -63,10 +62,40 @@ def error_bar(each: Comparison) -> str:
     return f"to {each.allowance:.2g}" if each.allowance > each.uncertainty * 100 else "exact"
 
 
+def searched(result: Result) -> str | None:
+    if (where := result.searched) is None or not where.sizes:
+        return None
+    ranges = ", ".join(f"{name} {words}" for name, words in where.ranges.items())
+    text = f"Searched {ranges}, at {describe_sizes(where.sizes)}, "
+    text += f"from {where.instances:,} random instances."
+    if where.met is not None:
+        text += f" The assumption held on {where.met:,} of them, "
+        text += f"and {where.steered:,} more were steered into it."
+    if where.first_failing and len(where.sizes) > 1:
+        text += f" The first that fails is {describe_sizes([where.first_failing])}."
+    return text
+
+
+def proof(result: Result) -> str | None:
+    if result.proof is None:
+        return None
+    sizes = describe_sizes(result.proof.sizes)
+    return f"Proved in exact arithmetic at {sizes}. {result.proof.statement}"
+
+
+def groups(results: Iterable[Result]) -> dict[str, list[Result]]:
+    found: dict[str, list[Result]] = {}
+    for result in results:
+        found.setdefault(result.claim.group, []).append(result)
+    return found
+
+
 def tally(result: Result) -> str:
     failed = sum(each.verdict == "refuted" for each in result.comparisons)
-    left, right = result.claim.sides
+    link = result.counterexample.link if result.counterexample else 0
+    left, right, *_ = result.claim.sides[link if len(result.claim.sides) > link + 1 else 0 :]
     named = "" if (left, right) == ("left", "right") else f" Left: {left}. Right: {right}."
+    named += f" In the chain, sides {link + 1} and {link + 2} fail." * (link > 0)
     return f"{failed} of {len(result.comparisons)} comparisons fail.{named}"
 
 
@@ -89,9 +118,17 @@ def counterexample(result: Result) -> str | None:
 
 def remarks(result: Result) -> list[str]:
     """How far the evidence reaches, what an assumption is worth, and the claim's own note."""
-    lines = [" ".join(result.notes)] * bool(result.notes)
+    lines = [
+        *result.doubts,
+        *filter(None, [proof(result), searched(result), " ".join(result.notes)]),
+    ]
+    if result.verdict == "inconclusive" and any(each.excused for each in result.comparisons):
+        lines.append(
+            "A violation was seen that is too slight to be sure of, or that the library's own "
+            "approximations could have caused. If it is an error that you allow, pass rtol."
+        )
     if result.verdict != "error" and (missed := result.could_miss):
-        if result.comparisons[0].of_orders:
+        if any(each.of_orders for each in result.comparisons):
             lines.append(
                 f"An order lower by {ORDER_ALLOWANCE} would have passed, as would a term of any "
                 "order that stays smaller than the others until they sink into rounding error."

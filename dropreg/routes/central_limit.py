@@ -10,7 +10,7 @@ from jax import Array
 
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
-from dropreg.core.numerics import is_double, safe_sqrt
+from dropreg.core.numerics import accurate_to, is_double, safe_sqrt
 from dropreg.routes.case import Case
 from dropreg.routes.enumeration import Remainder
 from dropreg.routes.expansions import head_gap_terms, loss_term
@@ -41,7 +41,8 @@ def normal_mean(remainder: Remainder, mean: Array, variance: Array, y: Array) ->
         return (mass * remainder(mean, deviation * t, y)).sum(-1) / math.sqrt(2 * math.pi)
 
     points = order * (len(_DEVIATIONS) + len(_LOGITS)) * variance.shape[1]
-    return map_rows(block, mean, safe_sqrt(variance), y, size=block_entries() // (4 * points))
+    with accurate_to(1e-6):
+        return map_rows(block, mean, safe_sqrt(variance), y, size=block_entries() // (4 * points))
 
 
 def _separately(remainder: Remainder, second_order: Callable[[Case], Array], case: Case) -> Array:

@@ -19,7 +19,7 @@ from dropreg.core.blocks import batch_max, even_split, map_rows
 from dropreg.core.devices import block_entries
 from dropreg.core.masks import random_words
 from dropreg.core.noise import standard_normal
-from dropreg.core.numerics import matmul, safe_sqrt
+from dropreg.core.numerics import accurate_to, matmul, safe_sqrt
 from dropreg.core.objective import Objective
 from dropreg.routes.case import Case
 from dropreg.routes.central_limit import normal_mean
@@ -224,6 +224,8 @@ def coupled_terms(case: Case, num_points: int) -> Array:
     weights = jax.lax.stop_gradient(case.weights)
     tolerance = _TOLERANCE * jnp.sqrt(weights.sum() / (weights.max() + 1e-30)).clip(1, 4)
     integrate = partial(_integrate, tolerance=tolerance, num_points=num_points)
-    means = case.each(integrate, taylor, entries=entries)
+    # The quick rule does not see the tails at all.
+    with accurate_to(0.05 if num_points >= _STAGE else 1.0):
+        means = case.each(integrate, taylor, entries=entries)
     # Without noise the square root has no gradient, and the Taylor term has the right one.
     return jnp.where((case.unit_cumulant(2) == 0).all(1), taylor, means)[:, None]

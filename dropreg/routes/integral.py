@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dropreg.core.activations import lower_tail
-from dropreg.core.numerics import is_double
+from dropreg.core.numerics import accurate_to, is_double
 from dropreg.routes.case import Case
 from dropreg.routes.transforms import SplitSum, Terms, cgf, map_sums, mgf, split_sum
 
@@ -179,7 +179,8 @@ def _excesses(case: Case, factor: Array, *weights: Array | float) -> Array:
         return _mean_excess(terms._replace(jump=terms.jump * factor[None]), *arrays)
 
     arrays = (weight + jnp.zeros_like(factor) for weight in weights)
-    return map_sums(block, case, factor, case.clean, *arrays)
+    with accurate_to(1e-7):
+        return map_sums(block, case, factor, case.clean, *arrays)
 
 
 def logistic_terms(case: Case) -> Array:

@@ -53,7 +53,7 @@ def test_a_true_identity_holds_at_every_seed():
         assert claims.check(true, seed=seed).could_miss.relative < 1e-6
 
 
-def test_ascent_finds_a_false_bound_that_random_instances_miss():
+def test_the_search_finds_a_false_bound_that_random_instances_miss():
     @claims.inequality(**LINEAR, sizes={"d": 12}, expected="refuted")
     def within_a_factor_of_l2(x, w, keep):
         """The true constant is the number of inputs, when one of them has all the weight."""
@@ -63,10 +63,6 @@ def test_ascent_finds_a_false_bound_that_random_instances_miss():
     for seed in range(3):
         result = claims.check(within_a_factor_of_l2, seed=seed)
         assert all(each.verdict == "holds" for each in result.explored)
-        assert {c.instance.source for c in result.comparisons if c.verdict == "refuted"} == {
-            "ascent",
-            "shrunk",
-        }
         x, w = (result.counterexample.instance[name] for name in "xw")
         assert (x**2 * w**2).sum() > 11.5 * (x**2).mean() * (w**2).sum()
         assert np.count_nonzero(x) == np.count_nonzero(w) == 1

@@ -32,6 +32,8 @@ def test_the_page_stands_alone(tmp_path):
     parsed = Parsed(path.read_text(encoding="utf-8"))
     links = [tag[key] for _, tag in parsed.tags for key in ("src", "href") if key in tag]
     assert [link[:5] for link in links] == ["#clai"] * 2 + ["data:"] * 4
+    for fact in ("Notation", "Networks", "Counterexample", "∎"):
+        assert fact in parsed.text
     for fact in ("Seed 5", "float64 on cpu", "jax 0.", "refuted: 1", "left 0, right -0.5"):
         assert fact in parsed.text
 

@@ -39,7 +39,9 @@ def lost_term(formula):
 
 
 def mutations(name, keep):
-    if name == "inference-gap-penalty":  # a lower bound survives being made smaller
+    if (
+        getattr(CLAIMS[name].relation, "symbol", "") == "≥"
+    ):  # a lower bound survives being made smaller
         return [lambda formula: wrong_factor(formula, 1.5), keep_for_drop]
     free_of_keep = keep is None or name in ("weight-scaling-geometric", "inference-gap-linear")
     return [wrong_factor, lost_term] + [keep_for_drop] * (not free_of_keep)
@@ -80,6 +82,15 @@ def test_the_command_reports_a_wrong_formula_and_replays_it(monkeypatch, capsys,
         (saved,) = tmp_path.iterdir()
         assert main(["verify", "--replay", str(saved)]) == 1
     assert main(["verify", "--replay", str(saved)]) == 0
+
+
+def test_the_whole_catalogue_prints_as_a_summary(monkeypatch):
+    names = ["variance-shift", "l2-radius-bound", "l2-radius-proportional"]
+    monkeypatch.setattr("dropreg.claims.catalogue.CLAIMS", {name: CLAIMS[name] for name in names})
+    lines = str(dropreg.verify()).splitlines()
+    assert [line.split()[0] for line in lines[:5]] == ["Networks", names[0], "Training", *names[1:]]
+    assert "proved" in lines[1]
+    assert len(lines) < 10 < len(str(dropreg.verify(names[0])).splitlines())
 
 
 def test_json_holds_the_documented_fields(capsys):

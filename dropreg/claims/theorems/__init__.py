@@ -1,5 +1,7 @@
 """The catalogue. To add a claim, declare it in a module here and write theory/NAME.md."""
 
+import dataclasses
+
 from dropreg.claims.theorems import (
     deep,
     descent,
@@ -11,11 +13,21 @@ from dropreg.claims.theorems import (
     nonlinear,
     normalisation,
     rectified,
+    shape,
     updates,
 )
+from dropreg.claims.theorems.algebra import IDENTITIES
 
-_MODULES = (
-    *(linear, nonlinear, inference, glm, gaussian, factorised),
-    *(deep, rectified, descent, normalisation, updates),
-)
-CLAIMS = {claim.name: claim for module in _MODULES for claim in module.CLAIMS}
+_GROUPS = {
+    "Linear heads": (linear,),
+    "Nonlinear heads": (nonlinear, glm, shape, gaussian),
+    "The single network and the ensemble": (inference,),
+    "Networks": (factorised, deep, rectified, normalisation),
+    "Training": (descent, updates),
+}
+CLAIMS = {
+    claim.name: dataclasses.replace(claim, group=group, identity=IDENTITIES.get(claim.name))
+    for group, modules in _GROUPS.items()
+    for module in modules
+    for claim in module.CLAIMS
+}

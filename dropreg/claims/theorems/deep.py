@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
+from itertools import chain, combinations, pairwise
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from scipy import special
 
 from dropreg import penalty
 from dropreg.claims import witnesses
-from dropreg.claims.claim import Claim, Order, Without
+from dropreg.claims.claim import Claim, Order, Relation, Without
 from dropreg.claims.instances import Instance, chain_of_two
 from dropreg.claims.routes import network_function, on_network
 from dropreg.claims.supply import Supply
@@ -20,7 +21,7 @@ from dropreg.claims.theorems.linear import LINEAR
 
 _WIDTHS, _ROWS = (3, 4, 3), 16
 _RELU = "relu", "cross_entropy"
-_WEI = "Wei, Kakade and Ma 2020 separate the two effects; this form is derived here"
+_WEI = "Wei, Kakade and Ma 2020"
 _THIRD_ORDER = Order(
     lambda _: 3, lambda each, t: each.with_arrays(amplitude=t), (0.016, 0.008, 0.004, 0.002, 0.001)
 )
@@ -33,6 +34,40 @@ _TWO_CLASSES = dataclasses.replace(
 
 def _recursion(instance: Instance) -> float:
     return on_network(penalty.exact, dataclasses.replace(instance, activation="identity"))
+
+
+def _white_without_biases(supply: Supply) -> Iterator[Instance]:
+    for each in supply.networks(LINEAR, (3, 3, 3, 2)):
+        x = np.linalg.qr(each.x)[0] * np.sqrt(len(each.x))
+        biases = {name: 0 * array for name, array in each.arrays.items() if name.startswith("bias")}
+        yield each.with_arrays(x=x, kernel=each["kernel"][: x.shape[1]], **biases)
+
+
+def _over_paths(instance: Instance) -> float:
+    kernels, total = [kernel for kernel, _ in instance.layers], 0.0
+    for count in range(1, len(kernels) + 1):
+        for layers in combinations(range(len(kernels)), count):
+            stretches = [
+                reduce(np.matmul, kernels[start:end], np.eye(len(kernels[start]))) ** 2
+                for start, end in pairwise((0, *layers, len(kernels)))
+            ]
+            total += instance.noise_variance**count * reduce(np.matmul, stretches).sum()
+    return total
+
+
+def _at_one_layer(instance: Instance, layer: int) -> float:
+    multipliers, chances = witnesses.network_masks(instance)
+    alone = [each if depth == layer else 1 for depth, each in enumerate(multipliers)]
+    clean, noisy = (
+        witnesses.network_loss(instance, witnesses.forward(instance, each).z)
+        for each in (None, alone)
+    )
+    return (chances @ noisy - clean).mean()
+
+
+def _by_activity(instance: Instance) -> float:
+    activity = (witnesses.forward(instance).inputs[-1] ** 2).mean(0)
+    return instance.noise_variance * activity @ (instance.layers[-1][0] ** 2).sum(1)
 
 
 def _away_from_kinks(supply: Supply) -> Iterator[Instance]:
@@ -103,8 +138,8 @@ CLAIMS = (
         statement="A deep linear network's penalty follows exactly from the recursion "
         "C ← Wᵀ(C + v·diag C)W on second moments.",
         tex=r"C_{l+1} = W_l^\top (C_l + v\,\mathrm{diag}\,C_l)\,W_l",
-        assumptions="Linear layers, squared loss, and independent masks.",
-        source="derived here",
+        assumptions="Linear layers, squared loss, and independent masks, each used once.",
+        source="a standard calculation; Mianjy and Arora 2019 study this penalty",
         sides=("penalty", "recursion"),
         instances=lambda supply: supply.networks(LINEAR, (3, 3, 3, 2)),
         witness=witnesses.network_penalty,
@@ -112,12 +147,75 @@ CLAIMS = (
         without=Without("linear layers", chain_of_two("relu", bias=-1, y=0)),
     ),
     Claim(
+        name="path-regulariser",
+        statement="A deep linear network's penalty has a term for each set of layers. That of all "
+        "L layers is vᴸ times the sum, over paths, of the product of their squared weights.",
+        tex=r"R = \sum_{S \neq \emptyset} v^{|S|} P_S,\qquad"
+        r" P_{\mathrm{all}} = \sum_{\mathrm{paths}} \prod_l (W_l)_{i_l i_{l+1}}^2",
+        assumptions="White inputs, no biases, squared loss, and masks that are each used once.",
+        source="Mianjy and Arora 2019",
+        sides=("penalty", "sum over sets of layers"),
+        instances=_white_without_biases,
+        witness=witnesses.network_penalty,
+        formula=_over_paths,
+        without=Without("white inputs", chain_of_two("identity", 0, 0).with_arrays(x=[[2]])),
+    ),
+    Claim(
+        name="layers-superadditive",
+        statement="In a deep linear network, the penalty of all layers is at least the sum of "
+        "their penalties alone.",
+        tex=r"R \geq \sum_l R_l",
+        assumptions="Linear layers, squared loss, and independent masks, each used once.",
+        source="a corollary of deep-linear-recursion",
+        sides=("sum over layers", "penalty"),
+        instances=lambda supply: supply.networks(LINEAR, (3, 3, 3, 2)),
+        witness=witnesses.network_penalty,
+        relation=Relation("≥"),
+        formula=lambda each: sum(_at_one_layer(each, layer) for layer in range(len(each.layers))),
+        without=Without("linear layers", chain_of_two("tanh", bias=0, y=0)),
+    ),
+    Claim(
+        name="data-dependent-regulariser",
+        statement="With dropout on the last hidden layer of any network, "
+        "R = v·Σ_i mean(a_i²)·‖w_i‖² over its activities and outgoing weights.",
+        tex=r"R = v \sum_i \mathrm{mean}(a_i^2)\,\Vert w_i\Vert^2",
+        assumptions="Squared loss, and dropout on the last hidden layer alone.",
+        source="Arora, Bartlett, Mianjy and Srebro 2021",
+        sides=("penalty", "sum over units"),
+        instances=lambda supply: supply.networks(("relu", "squared"), _WIDTHS),
+        witness=lambda each: _at_one_layer(each, 1),
+        formula=_by_activity,
+        without=Without(
+            "a clean first layer", chain_of_two("relu", bias=0, y=0), witnesses.network_penalty
+        ),
+    ),
+    Claim(
+        name="explicit-regulariser-dropout",
+        statement="Under real dropout, a ReLU network's penalty is within 10% of the explicit "
+        "regulariser.",
+        tex=r"R \approx \frac{v}{2} \sum_l"
+        r" \langle J_l^\top H J_l,\ \mathrm{diag}\,h_l^2 \rangle",
+        assumptions="ReLU layers and cross-entropy, at any keep.",
+        source="explicit-regulariser at t = 1, as it is used in practice",
+        expected="refuted",
+        sides=("penalty", "Gauss–Newton term"),
+        instances=lambda supply: chain(
+            supply.synthetic([_TWO_CLASSES.with_arrays(bias=[-1])]),
+            supply.networks(_RELU, _WIDTHS, rows=_ROWS),
+        ),
+        witness=witnesses.network_penalty,
+        relation=Relation("≈", 0.1),
+        formula=_gauss_newton,
+        note="Dropping a unit is a whole step however rarely it happens, and it crosses kinks.",
+    ),
+    Claim(
         name="explicit-regulariser",
         statement="With the noise scaled by t, a ReLU network's penalty is "
         "t²(v/2)·Σ_layers ⟨JᵀHJ, diag h²⟩ + O(t³).",
         tex=r"R = \frac{t^2 v}{2} \sum_l \langle J_l^\top H J_l,\ \mathrm{diag}\,h_l^2 \rangle"
         r" + O(t^3)",
-        assumptions="Piecewise linear layers, with no pre-activation at a kink.",
+        assumptions="Piecewise linear layers, no pre-activation at a kink, and masks "
+        "that are each used once.",
         source=_WEI,
         sides=("stated order", "measured order"),
         instances=_away_from_kinks,

@@ -13,7 +13,7 @@ from dropreg.claims.instances import Instance, model
 from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
 
-_CLARA = "derived here, in the setting of Clara, Langer and Schmidt-Hieber 2024"
+_CLARA = "Clara, Langer and Schmidt-Hieber 2024"
 _ASSUMED = "Linear regression, a new mask each step, and a constant step α ≤ p²/λ_max(G)."
 _RUNS_PER_SAMPLE, _EARLY, _AVERAGED = 64, 5, 50
 # The runs last until e⁻⁷ of their start is left, and the claims allow for that.

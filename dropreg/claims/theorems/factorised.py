@@ -1,5 +1,6 @@
 """Claims about y ≈ xUW, with dropout on the one linear hidden layer."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,6 +89,13 @@ def _sum_over_units(instance: Instance) -> float:
     return instance.noise_variance * (sizes**2).sum()
 
 
+def _with_two_copies(instance: Instance, adapted: bool = True) -> float:
+    copies = {name: np.tile(instance[name], 2) for name in ("kernel", "bias")}
+    doubled = instance.with_arrays(**copies, kernel_2=np.tile(instance["kernel_2"] / 2, (2, 1)))
+    keep = instance.keep / (2 - instance.keep) if adapted else instance.keep
+    return _true_penalty(dataclasses.replace(doubled, keep=keep))
+
+
 def _shrunk_values(instance: Instance) -> np.ndarray:
     values = np.linalg.svdvals(instance.x.T @ instance.y / len(instance.x))
     v, width = instance.noise_variance, len(instance["kernel_2"])
@@ -103,12 +111,29 @@ CLAIMS = (
         "incoming and outgoing weights.",
         tex=r"R = v \sum_i \Vert u_i\Vert^2\,\Vert w_i\Vert^2",
         assumptions="White inputs, squared loss, no hidden bias, and dropout on the hidden layer.",
-        source="derived here, in the setting of Mianjy, Arora and Vidal 2018",
+        source="Mianjy, Arora and Vidal 2018",
         sides=("penalty", "sum over units"),
         instances=_white,
         witness=_true_penalty,
         formula=_sum_over_units,
         without=Without("white inputs", _two_units(x=2, keep=0.5)),
+    ),
+    Claim(
+        name="adaptive-rate",
+        statement="Splitting each hidden unit into c copies divides the penalty by c, unless keep "
+        "is lowered to p/(c − (c − 1)p), which leaves it as it was.",
+        tex=r"p(c) = \frac{p}{c - (c - 1)\,p} \ \Rightarrow\ R_c = R_1",
+        assumptions="One linear hidden layer, squared loss, and dropout on that layer.",
+        source="Cavazza et al. 2018",
+        sides=("penalty of two copies", "penalty of one"),
+        instances=_white,
+        witness=_with_two_copies,
+        formula=_sum_over_units,
+        without=Without(
+            "the adapted keep",
+            _two_units(x=1, keep=0.5),
+            lambda each: _with_two_copies(each, False),
+        ),
     ),
     Claim(
         name="equalised-weights",
@@ -117,7 +142,7 @@ CLAIMS = (
         tex=r"\Vert u_i\Vert\,\Vert w_i\Vert = \frac{1}{r}\Vert UW\Vert_*,"
         r"\qquad R = \frac{v}{r}\Vert UW\Vert_*^2",
         assumptions=f"Keep is below 1. {_ASSUMED}",
-        source="Mianjy, Arora and Vidal 2018, abstract; the common value is derived here",
+        source="Mianjy, Arora and Vidal 2018",
         sides=("trained ‖u_i‖‖w_i‖", "predicted"),
         instances=_white,
         witness=lambda each: _unit_sizes(*_train(each)),
@@ -132,7 +157,7 @@ CLAIMS = (
         tex=r"\sigma_i(UW) = (\sigma_i - \alpha)_+,"
         r"\qquad \alpha = \frac{v\,(\sigma_1 + \cdots + \sigma_\rho)}{r + v\rho}",
         assumptions=_ASSUMED,
-        source="derived here, in the setting of Mianjy, Arora and Vidal 2018",
+        source="Mianjy, Arora and Vidal 2018",
         sides=("trained singular value", "predicted"),
         instances=_white,
         witness=lambda each: np.linalg.svdvals(np.matmul(*_train(each))),

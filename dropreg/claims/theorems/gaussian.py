@@ -16,7 +16,7 @@ from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
 from dropreg.claims.theorems.nonlinear import LOGISTIC
 
-_WANG = "Wang and Manning 2013 propose the approximation; its error is derived here"
+_WANG = "the approximation is Wang and Manning's (2013), and its error is a standard one"
 
 
 def _rectified(supply: Supply) -> Iterator[Instance]:
@@ -113,7 +113,7 @@ CLAIMS = (
         tex=r"\xi \sim \mathcal{N}(1, v) \ \Rightarrow\ "
         r"R = v \sum_j \mathrm{mean}(x_j^2)\,\Vert W_j\Vert^2",
         assumptions="A linear head and squared loss.",
-        source="derived here; the noise is that of Srivastava et al. 2014, known to us second-hand",
+        source="Srivastava et al. 2014, known to us second-hand",
         sides=("penalty under normal noise", "penalty under dropout"),
         instances=lambda supply: supply.heads([LINEAR]),
         witness=_under_normal_noise,

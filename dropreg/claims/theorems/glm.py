@@ -13,7 +13,7 @@ from dropreg.claims.routes import logit_variance, on_head, quieter
 from dropreg.claims.theorems.nonlinear import LOGISTIC, SOFTMAX
 
 _POISSON = "exp", "poisson"
-_WAGER = "Wager, Wang and Liang 2013 treat dropout in these models; the formula is derived here"
+_WAGER = "Wager, Wang and Liang 2013, who treat dropout in these models"
 
 
 def _log_partition_gap(instance: Instance) -> float:

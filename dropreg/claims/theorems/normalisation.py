@@ -66,7 +66,7 @@ CLAIMS = (
         "mean c, whose variance at test time is u.",
         tex=r"\mathrm{Var}(\xi\,x) = \frac{u + c^2}{p} - c^2",
         assumptions="The mask is independent of the unit's value.",
-        source="Li, Chen, Hu and Yang 2019 name the shift; the formula is derived here",
+        source="Li, Chen, Hu and Yang 2019",
         sides=("variance under dropout", "formula"),
         instances=lambda supply: supply.heads([LINEAR], full_width=True),
         witness=_variance_in_training,

@@ -56,8 +56,8 @@ CLAIMS = (
         statement="In a ReLU network the penalty is never negative, as L2 is not.",
         tex=r"R \geq 0",
         assumptions="ReLU layers and squared loss.",
-        source="counterexample derived here. Often credited to Helmbold and Long 2017, whose "
-        "abstract does not state it",
+        source="its failure is often credited to Helmbold and Long 2017, whose abstract does not "
+        "state it",
         expected="refuted",
         sides=("0", "penalty"),
         instances=lambda supply: chain(
@@ -74,8 +74,8 @@ CLAIMS = (
         "exponentially with the depth L, while ‖W‖² grows linearly.",
         tex=r"R = \mathrm{mean}(x^2)\,[(1 + v/K)^L - 1],\qquad \Vert W\Vert^2 = L - 1 + 1/K",
         assumptions="Equal inputs that are not negative, no biases, squared loss, and dropout on "
-        "the input of every layer.",
-        source=f"{_HELMBOLD}; this family is derived here",
+        "the input of every layer, with each mask used once.",
+        source=f"{_HELMBOLD}, for the exponential growth",
         sides=("penalty", "exponential"),
         instances=lambda supply: supply.synthetic(_deepening(supply)),
         witness=witnesses.network_penalty,

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from dropreg.claims import witnesses
-from dropreg.claims.claim import Claim, Without
+from dropreg.claims.claim import Claim, Relation, Without
 from dropreg.claims.instances import Instance, model, one_unit
 from dropreg.claims.routes import network_function
 from dropreg.claims.supply import Supply
@@ -85,6 +85,45 @@ def _published_step(instance: Instance, norm: str) -> np.ndarray:
     return kernel - rate * instance["strength"] / rows * pull - rate * gradient
 
 
+def _as_printed(norm: str, tex: str, equation: int) -> Claim:
+    return Claim(
+        name=f"{norm}-update-published",
+        statement=f"Under the loss C + λΩ with an {norm.upper()} penalty, a step pulls each weight "
+        "towards 0 at the rate αλ/n.",
+        tex=tex,
+        assumptions="The loss is C + λΩ, as the paper defines it.",
+        source=f"Soumare et al. 2021, eq. {equation}",
+        expected="refuted",
+        sides=("after a step of SGD", "published rule"),
+        instances=lambda supply: chain(supply.synthetic([_NO_DATA_TERM]), _regressions(supply)),
+        witness=partial(_sgd_step, norm=norm, per_row=False),
+        formula=partial(_published_step, norm=norm),
+        note=f"The rule is out by a factor of n. {norm}-update-rule has the loss that it needs.",
+    )
+
+
+def _ridge_problems(supply: Supply) -> Iterator[Instance]:
+    for each in _without_dropout(supply.networks(LINEAR, (4, 1))):
+        yield from (each.with_arrays(strength=strength) for strength in (0.1, 10, 1000))
+
+
+def _ridge_norm(instance: Instance, factor: float = 1) -> float:
+    """At the least of C + ½λ‖W‖², with the instance's own logits as targets."""
+    x, targets = instance.x, witnesses.logits(instance)
+    prior = np.sqrt(factor * instance["strength"] * len(x)) * np.eye(x.shape[1])
+    padded = np.vstack([targets, np.zeros((x.shape[1], 1))])
+    return float(np.linalg.norm(np.linalg.lstsq(np.vstack([x, prior]), padded)[0]))
+
+
+def _slope_over_strength(instance: Instance) -> float:
+    slope = instance.x.T @ witnesses.logits(instance) / len(instance.x)
+    return np.linalg.norm(slope) / instance["strength"]
+
+
+_L2_STEP = r"w \leftarrow \left(1 - \frac{\alpha\lambda}{n}\right) w - \alpha\,\partial_w C"
+_L1_STEP = r"w \leftarrow w - \frac{\alpha\lambda}{n}\,\mathrm{sgn}\,w - \alpha\,\partial_w C"
+
+
 def _update_rule(norm: str, **declared: Any) -> Claim:
     return Claim(
         name=f"{norm}-update-rule",
@@ -131,16 +170,51 @@ CLAIMS = (
         witness=lambda each: np.concatenate(_true_gradients(each), axis=None),
         formula=_backpropagated,
     ),
+    _as_printed("l2", _L2_STEP, 13),
     _update_rule(
         "l2",
-        statement="Under L2, a step multiplies each weight by 1 − αλ/n, then descends on C.",
-        tex=r"w \leftarrow \left(1 - \frac{\alpha\lambda}{n}\right) w - \alpha\,\partial_w C",
-        source="Soumare et al. 2021, eq. 13",
+        statement="Under the loss C + (λ/n)·Ω with an L2 penalty, a step multiplies each weight by "
+        "1 − αλ/n, then descends on C.",
+        tex=_L2_STEP,
+        source="Soumare et al. 2021, eq. 13, with its loss corrected",
     ),
+    _as_printed("l1", _L1_STEP, 14),
     _update_rule(
         "l1",
-        statement="Under L1, a step moves each weight αλ/n towards 0, then descends on C.",
-        tex=r"w \leftarrow w - \frac{\alpha\lambda}{n}\,\mathrm{sgn}\,w - \alpha\,\partial_w C",
-        source="Soumare et al. 2021, eq. 14",
+        statement="Under the loss C + (λ/n)·Ω with an L1 penalty, a step moves each weight αλ/n "
+        "towards 0, then descends on C.",
+        tex=_L1_STEP,
+        source="Soumare et al. 2021, eq. 14, with its loss corrected",
+    ),
+    Claim(
+        name="l2-radius-proportional",
+        statement="Under L2, the norm of the best weights is inversely proportional to λ.",
+        tex=r"\Vert W^*(2\lambda)\Vert = \frac{1}{2}\Vert W^*(\lambda)\Vert",
+        assumptions="A linear model under squared loss.",
+        source="Soumare et al. 2021, the remarks around eqs. 13 and 14, read as an equality",
+        expected="refuted",
+        sides=("norm at 2λ", "half the norm at λ"),
+        instances=lambda supply: chain(
+            supply.synthetic(
+                [model("minimal", [[1]], [[1]], [([[1]], [0])], None).with_arrays(strength=1)]
+            ),
+            _ridge_problems(supply),
+        ),
+        witness=partial(_ridge_norm, factor=2),
+        formula=lambda each: _ridge_norm(each) / 2,
+        note="It becomes true as λ grows, and l2-radius-bound holds at any λ.",
+    ),
+    Claim(
+        name="l2-radius-bound",
+        statement="Under L2, the best weights lie in a ball whose radius is inversely proportional "
+        "to λ.",
+        tex=r"\Vert W^*\Vert \leq \Vert \nabla C(0)\Vert\,/\,\lambda",
+        assumptions="The loss is C + ½λ‖W‖², and C is convex.",
+        source="Soumare et al. 2021, the remarks around eqs. 13 and 14, read as a bound",
+        sides=("norm", "radius"),
+        instances=_ridge_problems,
+        witness=_ridge_norm,
+        relation=Relation("≤"),
+        formula=_slope_over_strength,
     ),
 )

@@ -1,0 +1,99 @@
+"""The best constant of an inequality."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dropreg.claims.confirming import confirm
+from dropreg.claims.conjectures import Conjecture
+from dropreg.claims.exact_search import ExactSearch
+from dropreg.claims.instances import Instance
+from dropreg.claims.precision import float64_device, full_precision
+from dropreg.claims.space import Space
+from dropreg.claims.sweep import Sweep
+from dropreg.claims.trials import as_points, count, join, take
+from dropreg.claims.variables import Sizes
+from dropreg.claims.verdicts import Comparison, Findings
+from dropreg.core.checks import check_count
+
+_INSTANCES, _FINALISTS, _POLISHING = 512, 4, 12
+
+
+class Constant(NamedTuple):
+    """The largest ratio of the sides that was found, which the true one can only exceed.
+
+    Attributes:
+        on_right: The least C for which left ≤ C·right was seen to hold.
+        instance: Where it is attained.
+        sizes: Those of that instance.
+    """
+
+    on_right: float
+    instance: Instance
+    sizes: Sizes
+
+    @property
+    def on_left(self) -> float:
+        """The greatest c for which c·left ≤ right was seen to hold."""
+        return 1 / self.on_right
+
+
+def _ratio(found: Comparison) -> float:
+    """The least that the sides' errors allow."""
+    left, right = found.left - found.jitter, found.right
+    return -np.inf if left <= 0 else left / right if right > 0 else np.inf
+
+
+def best_constant(conjecture: Conjecture, *, seed: int = 0) -> Constant:
+    """Searches for the largest left/right, over the inequality's ranges, sizes and assumption.
+
+    The sides must be exact, and the right one must not be negative.
+
+    >>> from dropreg import claims
+    >>> @claims.inequality(a=claims.Real(3))
+    ... def norms(a):
+    ...     return abs(a).sum() ** 2, a @ a
+    >>> round(best_constant(norms).on_right, 6)
+    3.0
+    """
+    if (
+        not isinstance(conjecture, Conjecture)
+        or conjecture.relation != "≤"
+        or conjecture.trial.sampled
+    ):
+        raise TypeError("best_constant takes a conjecture from inequality, which does not sample")
+    trial = conjecture.trial
+    space = Space(trial, np.random.default_rng(check_count("seed", seed, minimum=0)))
+    sweep = Sweep(conjecture, space, conjecture.sizes)
+
+    def best(search: ExactSearch, *parts: dict[str, np.ndarray]) -> list[Comparison]:
+        if not count(points := join(*parts)):
+            return []
+        points = search.evolve(points)
+        rows = search.measure(points, 4).ranking()[:_FINALISTS]
+        found = [confirm(trial, "best", take(points, [row]), False) for row in rows]
+        return [max(filter(None, found), key=_ratio)] if any(found) else []
+
+    def at(sizes: Sizes) -> Findings:
+        ordinary, search = space.draw(_INSTANCES, sizes), ExactSearch(space, 2)
+        if count(ordinary) and (search.measure(ordinary).right < -1e-9).any():
+            raise ValueError("the right side is negative on some instances, so no factor scales it")
+        return Findings(best(search, ordinary, space.draw(_INSTANCES, sizes, True)), [], True, [])
+
+    with full_precision(float64_device()):
+        for place in sweep.places():
+            sweep.visit(place, at)
+        sweep.raise_if_undefined()
+        found = [(each, at) for at, part in sweep.findings.items() for each in part.comparisons]
+        if not found or not (highest := max(_ratio(each) for each, _ in found)) > 0:
+            raise ValueError("the left side was positive on no instance that meets the assumption")
+        # The smallest size that comes near the best is the likeliest to attain it.
+        leaders = [next(p for p in found if _ratio(p[0]) >= share * highest) for share in (0.99, 1)]
+        for leader, place in {id(pair[0]): pair for pair in leaders}.values():
+            polished = best(ExactSearch(space, _POLISHING), as_points(leader.instance))
+            found += [(each, place) for each in polished]
+    highest = max(_ratio(each) for each, _ in found)
+    winner, place = min(
+        (p for p in found if _ratio(p[0]) >= (1 - 1e-9) * highest), key=lambda p: p[1]
+    )
+    return Constant(_ratio(winner), winner.instance, sweep.sizes[place])
