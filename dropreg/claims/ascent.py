@@ -17,6 +17,8 @@ STARTS, STEPS = 32, 150
 # The first step moves each number by about this share of its range, and the last by far less.
 _RATES = np.geomspace(0.05, 0.0005, STEPS)
 _ADAM = optax.scale_by_adam(b2=0.9, eps=1e-30)
+# What JAX raises for a function that it cannot differentiate.
+NO_GRADIENT = ValueError, TypeError, NotImplementedError
 
 
 @partial(jax.jit, static_argnums=0)

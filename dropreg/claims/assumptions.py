@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from dropreg.models.flatten import bind
+from dropreg.models.jaxprs import bind
 
 # For a condition that gives no hint of how to change it.
 _FAR = 1e6

@@ -1,14 +1,19 @@
 """Measuring the order at which a conjecture's two sides meet."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
-from dropreg.claims import verdicts
+from dropreg.claims import kinks, verdicts
+from dropreg.claims.arithmetic import intervals
 from dropreg.claims.instances import Instance
-from dropreg.claims.trials import Points, Trial, count, take
-from dropreg.claims.variables import by_instance
+from dropreg.claims.space import Space
+from dropreg.claims.trials import Points, Trial, as_points, count, take
+from dropreg.claims.variables import Sizes, by_instance
 from dropreg.claims.verdicts import Findings
 
-INSTANCES, _NUDGES = 64, 4
+_INSTANCES, _NUDGES = 64, 4
 # Moving the inputs by this share of their range shows rounding error, even that of float32.
 _NUDGE = 1e-6
 _STEPS = 2.0 ** -np.arange(30)
@@ -38,9 +43,25 @@ def _nudged(trial: Trial, rng: np.random.Generator, paths: Points) -> Points:
     nudged["t"] = nudged["t"] * (1 + rng.uniform(-1, 1, len(sizes)) * sizes)
     for name, variable in trial.variables.items():
         if variable.continuous:
-            change = rng.uniform(-1, 1, nudged[name].shape) * by_instance(sizes, nudged[name])
-            nudged[name] = variable.project(nudged[name] + change * (variable.high - variable.low))
+            # One way along a whole path, or a jump beside it would always pass for rounding.
+            values, each = nudged[name], len(_STEPS) * _NUDGES
+            way = rng.uniform(-1, 1, values[::each].shape).repeat(each, 0)
+            change = way * by_instance(sizes * rng.uniform(0.1, 1, len(sizes)), values)
+            change *= variable.high - variable.low
+            leaves = (values + change < variable.low) | (values + change > variable.high)
+            nudged[name] = variable.project(values + np.where(leaves, -change, change))
     return nudged
+
+
+def _persists(trial: Trial, point: Points, t: float, error: float) -> bool:
+    """Whether high precision sees this error too, so that no blurred tie has caused it."""
+    point = point | {"t": np.array([t])}
+    errors = {name: each.errors(point[name][0]) for name, each in trial.variables.items()}
+    inputs = [(np.asarray(point[name][0]), errors.get(name, 0)) for name in sorted(point)]
+    gaps, _ = intervals.enclose(
+        trial.traced(point).jaxpr, inputs, lambda sides, _: intervals.midpoints(sides[0] - sides[1])
+    )
+    return not np.abs(gaps).max() < error / 2
 
 
 @np.errstate(all="ignore")
@@ -82,6 +103,10 @@ def measure(
                 comparison = verdicts.compare_orders(instance, stated, steps[_LAST], path[_LAST])
                 if comparison.verdict != "refuted":
                     break
+            if comparison.verdict == "refuted" and not _persists(
+                trial, take(points, [row]), steps[-2], path[-2]
+            ):
+                continue
             comparisons.append(comparison)
             curves.append((comparison.right, instance, steps[::-1], path[::-1]))
 
@@ -96,3 +121,31 @@ def measure(
         _, instance, steps, path = min(curves, key=lambda each: each[0])
         curve = verdicts.order_curve(instance, stated, steps, path)
     return Findings(comparisons, [], bool(size.any()), notes, curve)
+
+
+def _at_kinks(space: Space, stated: float, sizes: Sizes, ordinary: Points) -> Iterator[Findings]:
+    def on(points: Points, source: str) -> Findings:
+        with contextlib.suppress(FloatingPointError):
+            return measure(space.trial, space.rng, stated, points, source)
+        return Findings([], [], False, [])
+
+    yield on(space.draw_coarse(_INSTANCES, sizes), "zeros and ties")
+    if pairs := kinks.brackets(space, ordinary):
+        near, far = pairs
+        # A kink lies between two floats, and may belong to either branch, so both must fail.
+        for each in on(near, "kink").comparisons:
+            if each.verdict == "refuted":
+                point = as_points(each.instance)
+                same = [(near[n] == point[n]).reshape(count(near), -1).all(1) for n in near]
+                yield on(take(far, [np.all(same, 0).argmax()]), "kink")
+
+
+def search(space: Space, stated: float, sizes: Sizes) -> Findings:
+    """On ordinary instances, and then where the sides may not be smooth."""
+    ordinary = space.draw(_INSTANCES, sizes)
+    found = measure(space.trial, space.rng, stated, ordinary)
+    if not found.counterexample and count(ordinary):
+        for special in _at_kinks(space, stated, sizes, ordinary):
+            if special.counterexample:
+                return special._replace(comparisons=[special.counterexample], notes=[])
+    return found

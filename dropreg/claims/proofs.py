@@ -1,6 +1,8 @@
 """Proving an identity at given sizes, by computing both its sides with the arguments as symbols."""
 
-from typing import Literal
+import itertools
+import math
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -13,6 +15,15 @@ from dropreg.claims.variables import Sizes
 
 Outcome = Literal["proved", "not proved", "not rational", "too large"]
 
+_MOST_LABELLINGS = 256
+
+
+def _outcome(field: Rationals, jaxpr: Any, inputs: list[Any]) -> Outcome:
+    (sides,) = field.run(jaxpr, inputs)
+    if sides is None:
+        return "not rational"
+    return "proved" if all(map(field.vanishes, sides[0] - sides[1])) else "not proved"
+
 
 def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> Outcome:
     example = trial.draw(np.random.default_rng(0), 1, sizes)
@@ -22,19 +33,31 @@ def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> Outcome:
             jaxpr = jax.make_jaxpr(lambda point: trial.sides(point, None))(point)
     except NotImplementedError:  # a symbolic mean has no derivative
         return "not rational"
-    field, inputs = Rationals(sum(values.size for values in point.values())), []
+    field, inputs = Rationals(sum(values.size for values in point.values())), {}
     try:
         for name, values in point.items():
             variable = trial.variables[name]
-            inputs.append(
-                entrywise(field.symbol, np.full(values.shape, variable.low), variable.high)
+            inputs[name] = entrywise(
+                field.symbol, np.full(values.shape, variable.low), variable.high
             )
-            for relation in variable.relations(inputs[-1], field.number(1)):
+            for relation in variable.relations(inputs[name], field.number(1)):
                 field.relations += [each.over for each in np.ravel(relation) if not each.is_zero()]
-        (sides,) = field.run(jaxpr, inputs)
-        if sides is None:
-            return "not rational"
-        return "proved" if all(map(field.vanishes, sides[0] - sides[1])) else "not proved"
+        outcome = _outcome(field, jaxpr, [*inputs.values()])
+        classes = {n: int(v.high) + 1 for n, v in trial.variables.items() if not v.continuous}
+        if outcome != "not rational" or not classes:
+            return outcome
+        # A symbol cannot be an index, or be compared, so each labelling is tried.
+        if math.prod(many ** point[name].size for name, many in classes.items()) > _MOST_LABELLINGS:
+            return "too large"
+        choices = [
+            [np.reshape(each, point[name].shape) for each in np.ndindex((many,) * point[name].size)]
+            for name, many in classes.items()
+        ]
+        for labels in itertools.product(*choices):
+            listed = inputs | dict(zip(classes, labels, strict=True))
+            if (outcome := _outcome(field, jaxpr, [*listed.values()])) != "proved":
+                break
+        return outcome
     except NotRational:
         return "not rational"
     except TooLarge:

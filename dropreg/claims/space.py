@@ -58,6 +58,15 @@ class Space:
             )
         return points
 
+    def check_defined(self, sizes: Sizes, is_order: bool) -> int:
+        """Raises if the conjecture cannot be stated at these sizes. Gives its operations' count."""
+        example = self.trial.draw(np.random.default_rng(0), 1, sizes)
+        if self.data:
+            example |= self._rows(1, sizes)
+        if is_order:
+            example["t"] = np.ones(1)
+        return self.trial.traced(example).operations
+
     def draw(self, number: int, sizes: Sizes, awkward: bool = False) -> Points:
         """At most so many instances, all of which are allowed."""
         rng, points = self.rng, dict[str, np.ndarray]()
@@ -80,6 +89,19 @@ class Space:
         self.steered += count(steered)
         return join(take(points, met), steered)
 
+    def draw_coarse(self, number: int, sizes: Sizes) -> Points:
+        """Instances with exact zeros and ties, and no near ones, which would pass for them."""
+        points = self.draw(number, sizes, awkward=True)
+        if not count(points):
+            return points
+        for name in self.free:
+            variable = self.trial.variables[name]
+            points[name] = variable.coarse(points[name])
+            # Projecting blurs a tie, which could then slip past an assumption that excludes it.
+            if variable.error and self.trial.assumption:
+                points[name] = variable.draw(self.rng, count(points), sizes)
+        return take(points, self.allows(points))
+
     def allows(self, points: Points) -> np.ndarray:
         met = self.trial.meets(points)
         for name in points.keys() - self.free:
@@ -91,9 +113,28 @@ class Space:
         variables = self.trial.variables
         return points | {name: variables[name].project(points[name]) for name in self.free}
 
+    def between(self, starts: Points, ends: Points, shares: np.ndarray) -> Points:
+        """That far from each start to its end. Labels and data stay as they are at the start."""
+        moved = {
+            name: starts[name] + by_instance(shares, starts[name]) * (ends[name] - starts[name])
+            for name in self.free
+            if self.trial.variables[name].continuous
+        }
+        return self.project(starts | moved)
+
+    def near(self, point: Points, shares: np.ndarray) -> Points:
+        """Instances on the way from this one to an ordinary one."""
+        sizes = {
+            axis: size
+            for name, variable in self.trial.variables.items()
+            for axis, size in zip(variable.axes, point[name].shape[1:], strict=True)
+            if isinstance(axis, str)
+        }
+        starts = take(point, np.zeros(len(shares), int))
+        return self.between(starts, self.trial.draw(self.rng, 1, sizes), shares)
+
     def _steer(self, points: Points) -> Points:
         """Newton's steps towards the assumption's boundary, and a little past it."""
-        met = np.zeros(count(points), bool)
         for _ in range(_STEERING_STEPS):
             met, distance, slopes = self.trial.distances(points)
             slopes = {name: np.nan_to_num(slopes[name]) for name in self.free if name in slopes}

@@ -52,6 +52,7 @@ class Sweep:
         self.findings: dict[int, Findings] = {}
         self._errors: dict[int, Exception] = {}
         self._proved: list[Sizes] = []
+        self._is_order = False
 
     def _length(self, place: int) -> int:
         return max((self.sizes[place][axis] for axis in self._swept), default=_CLIMBED)
@@ -59,11 +60,20 @@ class Sweep:
     def few(self) -> list[int]:
         return [place for place in range(len(self.sizes)) if self._length(place) in _FEW]
 
+    def _operations(self, place: int) -> int | None:
+        try:
+            return self.space.check_defined(self.sizes[place], self._is_order)
+        except Exception as error:  # the user's function can raise anything
+            self._errors[place] = error
+            return None
+
     def visit(self, place: int, search: Callable[[Sizes], Findings]) -> bool:
         """Whether the conjecture fails at this size."""
+        if self._operations(place) is None:
+            return False
         try:
             self.findings[place] = search(self.sizes[place])
-        except Exception as error:
+        except FloatingPointError as error:
             self._errors[place] = error
             return False
         return self.findings[place].counterexample is not None
@@ -74,12 +84,8 @@ class Sweep:
 
     def places(self) -> list[int]:
         """All, unless each is slow to compile."""
-        trial, few = self.space.trial, self.few()
-        try:
-            example = trial.draw(self.space.rng, 1, self.sizes[few[len(few) // 2]])
-            is_slow = trial.traced(example).operations > _MANY_OPERATIONS
-        except Exception:  # `visit` will meet it again
-            is_slow = False
+        few = self.few()
+        is_slow = (self._operations(few[len(few) // 2]) or 0) > _MANY_OPERATIONS
         return few if is_slow else list(range(len(self.sizes)))
 
     def exactly(self) -> Result:
@@ -93,8 +99,10 @@ class Sweep:
             provable = outcome in ("proved", "not proved")
             place = self.sizes.index(dict(sizes))
             climbs = self._length(place) == _CLIMBED or (place == places[-1] and is_quick)
-            found = search.at(sizes, climbs, brief=outcome == "proved")
-            self._proved += [sizes] * (outcome == "proved")
+            found = search.at(sizes, climbs, proved=outcome == "proved")
+            # A proof that the numbers do not bear out is not reported.
+            if outcome == "proved" and all(each.verdict == "holds" for each in found.comparisons):
+                self._proved.append(sizes)
             return found
 
         failed = next((place for place in places if self.visit(place, at)), None)
@@ -118,14 +126,9 @@ class Sweep:
         return self._result(failed, search.shrunk, "", ordinary=True)
 
     def by_order(self, stated: float) -> Result:
-        def at(sizes: Sizes) -> Findings:
-            return convergence.measure(
-                self.space.trial,
-                self.space.rng,
-                stated,
-                self.space.draw(convergence.INSTANCES, sizes),
-            )
+        self._is_order = True
 
+        at = partial(convergence.search, self.space, stated)
         failed = next((place for place in self.few() if self.visit(place, at)), None)
         return self._result(failed, lambda *_: [], "", ordinary=True)
 

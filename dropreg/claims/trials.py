@@ -19,6 +19,7 @@ from dropreg.claims.instances import Instance
 from dropreg.claims.variables import Real, by_instance
 from dropreg.claims.verdicts import Comparison, Symbol
 from dropreg.core.estimate import Estimate
+from dropreg.models.jaxprs import within
 
 # Each variable's values, with a leading axis over instances.
 Points = dict[str, np.ndarray]
@@ -31,15 +32,12 @@ _FEWEST_EFFECTIVE_SAMPLES = 10
 _SUSPICIOUS_SIGMAS = 4
 _COST_OF_AN_OPERATION = 200
 # Below this, float64 has lost digits to underflow.
-_SMALLEST = 1e-290
+SMALLEST = 1e-290
+_FLOAT32_ROUNDING = 1e-6
 
 
 def _always(_: Any) -> Array:
     return jnp.array(True)
-
-
-def count_operations(equation: Any) -> int:
-    return 1 + sum(count_operations(e) for body in interpreter.bodies(equation) for e in body.eqns)
 
 
 def count(points: Points) -> int:
@@ -90,6 +88,10 @@ class Measured(NamedTuple):
     entries: np.ndarray
     entry: np.ndarray
 
+    @np.errstate(all="ignore")
+    def violation(self, relation: Symbol) -> np.ndarray:
+        return verdicts.violation(self.left, relation, self.right)
+
     def ranking(self) -> np.ndarray:
         """Strongest first, and undefined last."""
         return np.argsort(-self.strength, kind="stable")
@@ -103,6 +105,8 @@ class Traced(NamedTuple):
         links: For each entry, its place in the chain of sides.
         cost, slow_cost: About the work for one instance: compiled, and in high precision.
         accuracy: Of the least accurate of the library's approximations that it calls, or 0.
+        rounding: The share of a side that is lost where JAX picked float32. No nudge shows that.
+        has_route: Whether it calls one of the library's routes, which confirming compiles again.
     """
 
     jaxpr: Any
@@ -112,6 +116,8 @@ class Traced(NamedTuple):
     cost: int
     slow_cost: int
     accuracy: float
+    rounding: float
+    has_route: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,9 +143,17 @@ class Trial:
         if not self.sampled and any(isinstance(side, Estimate) for side in chain):
             raise TypeError("a conjecture that samples must take its key as an argument named key")
         sides = [jnp.asarray(side.mean if isinstance(side, Estimate) else side) for side in chain]
+        # Only interval arithmetic tells float32's rounding from a violation. Orders, which also
+        # take t, and samples do without it.
+        is_confirmed = not self.sampled and point.keys() == self.variables.keys()
+        allowed = ["float64", "float32"] if is_confirmed else ["float64"]
         for side in sides:
-            if jnp.issubdtype(side.dtype, jnp.inexact) and side.dtype != jnp.float64:
-                raise TypeError(f"the sides must be real and in float64, got {side.dtype}")
+            if jnp.issubdtype(side.dtype, jnp.inexact) and side.dtype.name not in allowed:
+                hint = ". JAX averages booleans in float32 unless you write .mean(dtype=float)"
+                raise TypeError(
+                    f"the sides must be real and in float64, got {side.dtype}"
+                    + hint * (side.dtype == jnp.float32)
+                )
         links = []
         for left, right in itertools.pairwise(sides):
             if left.shape != right.shape and 1 not in (left.size, right.size):
@@ -165,7 +179,7 @@ class Trial:
 
             sealed = jax.make_jaxpr(jax.jit(_whole))(point)
             (whole,) = sealed.eqns
-            operations, cost = count_operations(whole), interpreter.cost(whole)
+            operations, cost = len([*within(whole)]), interpreter.cost(whole)
             self._traces[name] = Traced(
                 jax.make_jaxpr(_whole)(point),
                 sealed,
@@ -174,6 +188,8 @@ class Trial:
                 cost,
                 cost + _COST_OF_AN_OPERATION * operations,
                 intervals.stated_accuracy_within(whole),
+                _FLOAT32_ROUNDING * (intervals.has_float32(whole) and not intervals.narrows(whole)),
+                any(map(intervals.is_sealed, [*within(whole)][1:])),
             )
         return self._traces[name]
 
@@ -226,7 +242,7 @@ class Trial:
             for name in (name for name, each in self.variables.items() if each.continuous):
                 shares = rng.uniform(0.1, 1, len(nudged[name]))
                 nudged[name] = nudged[name] * by_instance(1 - _NUDGE * shares, nudged[name])
-                error = self.variables[name].error * np.abs(points[name]).max()
+                error = self.variables[name].errors(nudged[name])
                 nudged[name] += error * rng.uniform(-1, 1, nudged[name].shape)
             moved = np.subtract(*self.evaluate(rng, nudged)).reshape(len(rows), repeats - 1, -1)
             moves = np.abs(moved - np.subtract(*sides)[rows, None])
@@ -271,13 +287,17 @@ class Trial:
             strength = excess / (verdicts.rounding(size) + stderr)
         else:
             jitter = self._jitter(rng, points, values[..., 0], repeats)
-            strength = np.where(size > _SMALLEST, (excess - jitter) / size, -np.inf)
+            jitter += self.traced(points).rounding * size
+            strength = np.where(size > SMALLEST, (excess - jitter) / size, -np.inf)
         strength = np.where(np.isfinite(left + right), strength, np.nan)
         if link is not None:
             strength = np.where(self.traced(points).links == link, strength, -np.inf)
         # With no sign of a violation, the entry that could hide the largest speaks for the rest.
         quiet = self.sampled & (strength.max(1) < _SUSPICIOUS_SIGMAS)
         room = np.where(quiet[:, None], excess + _SUSPICIOUS_SIGMAS * stderr, strength)
+        # An infinite violation comes before an entry that is merely undefined.
+        infinite = verdicts.violation(left, self.relation, right) == np.inf
+        room = np.where(infinite.any(1, keepdims=True), infinite, room)
         worst = np.arange(len(left)), room.argmax(1)
         strength = np.broadcast_to(strength.max(1, keepdims=True), left.shape)
         entries = np.full(left.shape, left.shape[1])

@@ -52,6 +52,18 @@ class Real:
         """The nearest members of the set."""
         return np.clip(values, self.low, self.high) + 0  # which turns −0.0 into 0.0
 
+    def errors(self, values: np.ndarray) -> np.ndarray:
+        """That of each entry. A 0 is exact unless rounding mixes the entries."""
+        return self.error * np.abs(values)
+
+    def coarse(self, values: np.ndarray) -> np.ndarray:
+        """On a grid inside the range, so that what is nearly a zero or a tie is exactly one."""
+        if self.low == self.high:
+            return values
+        step = min(2 ** np.floor(np.log2((self.high - self.low) / 8)), 0.5)
+        ends = np.ceil(self.low / step), np.floor(self.high / step)
+        return self.project(step * np.clip(np.round(values / step), *ends))
+
     def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
         """Arrays of polynomials in one instance's entries that are 0 on the set."""
         return []
@@ -112,6 +124,9 @@ class Keep(Real):
 
     def draw(self, rng: np.random.Generator, count: int, sizes: Sizes) -> np.ndarray:
         return rng.uniform(*self._ordinary, (count, *self.shape(sizes)))
+
+    def coarse(self, values: np.ndarray) -> np.ndarray:
+        return Real(low=self._ordinary[0], high=self._ordinary[1]).coarse(values)
 
     def landmarks(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         rare = 10 ** rng.uniform(-4, -0.3, shape)
@@ -188,7 +203,12 @@ class Simplex(_Constrained):
         return self.project(rng.exponential(size=(count, *self.shape(sizes))))
 
 
-class Orthogonal(_Constrained):
+class _Matrix(_Constrained):
+    def errors(self, values: np.ndarray) -> np.ndarray:
+        return np.full(values.shape, self.error * np.abs(values).max())
+
+
+class Orthogonal(_Matrix):
     """An orthogonal matrix. With two axes, the fewer of its rows and columns are orthonormal."""
 
     def __init__(self, rows: int | str, columns: int | str | None = None) -> None:
@@ -203,7 +223,7 @@ class Orthogonal(_Constrained):
         return [gram - np.where(np.eye(len(gram)), one, one - one) for gram in grams]
 
 
-class PSD(_Constrained):
+class PSD(_Matrix):
     """A symmetric matrix whose eigenvalues lie from `low` to `high`."""
 
     def __init__(self, axis: int | str, *, low: float = 0.0, high: float = 3.0) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -53,6 +54,7 @@ class Comparison:
         of_orders: Whether the sides are a stated and a measured order of convergence.
         floor: The rounding error to allow in sides of any size, if it is not known better.
         excused: Whether a violation was seen that could be neither confirmed nor ruled out.
+        unbounded: Whether the violation was confirmed to be infinite, and no overflow.
         link: In a chain of sides, the place of the left one.
     """
 
@@ -70,11 +72,12 @@ class Comparison:
     of_orders: bool = False
     floor: float = _ABSOLUTE_ROUNDING
     excused: bool = False
+    unbounded: bool = False
     link: int = 0
 
     @property
     def size(self) -> float:
-        return max(abs(self.left), abs(self.right), self.scale, self.floor, 1e-300)
+        return max(abs(self.left), abs(self.right), self.scale, self.floor, sys.float_info.min)
 
     @property
     def violation(self) -> float:
@@ -96,7 +99,7 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         if not math.isfinite(self.violation + self.uncertainty):
-            return "inconclusive"
+            return "refuted" if self.unbounded else "inconclusive"
         if self.violation > self.uncertainty + self.allowance:
             return "refuted" if self.trusted else "inconclusive"
         # Sides that are themselves near the floor are compared without it.

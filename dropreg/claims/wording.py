@@ -122,10 +122,16 @@ def remarks(result: Result) -> list[str]:
         *result.doubts,
         *filter(None, [proof(result), searched(result), " ".join(result.notes)]),
     ]
-    if result.verdict == "inconclusive" and any(each.excused for each in result.comparisons):
+    doubts = [each for each in result.comparisons if result.verdict == "inconclusive"]
+    if any(each.excused and each.violation < np.inf for each in doubts):
         lines.append(
             "A violation was seen that is too slight to be sure of, or that the library's own "
             "approximations could have caused. If it is an error that you allow, pass rtol."
+        )
+    if any(each.violation == np.inf for each in doubts):
+        lines.append(
+            "An infinite violation was seen, which an overflow or a division by 0 could have "
+            "caused. If the claim is not meant for such instances, leave them out with assume=."
         )
     if result.verdict != "error" and (missed := result.could_miss):
         if any(each.of_orders for each in result.comparisons):

@@ -45,6 +45,7 @@ def test_mean_over_masks_matches_the_moments_and_their_gradient(x64):
         claims.mean_over_masks(jnp.sum, 21, keep=0.5)
 
 
+@pytest.mark.slow
 def test_a_true_identity_holds_at_every_seed():
     true = claims.identity(**LINEAR)(
         lambda x, w, keep: (variance(x, w, keep), closed_form(x, w, keep))
@@ -68,6 +69,7 @@ def test_the_search_finds_a_false_bound_that_random_instances_miss():
         assert np.count_nonzero(x) == np.count_nonzero(w) == 1
 
 
+@pytest.mark.slow
 def test_cancellation_does_not_refute_a_true_identity():
     @claims.identity(x=Real("d"))
     def badly_rounded(x):
@@ -84,6 +86,7 @@ def test_cancellation_does_not_refute_a_true_identity():
     assert dropreg.verify([badly_rounded, float32_inside, rounded_in_steps]).counts["refuted"] == 0
 
 
+@pytest.mark.slow
 def test_sampling_refutes_true_conjectures_no_more_often_than_stated():
     true = claims.identity(**LINEAR)(
         lambda key, x, w, keep: (one_sample(key, x, w, keep), closed_form(x, w, keep))
@@ -220,7 +223,7 @@ def test_a_bad_file_names_the_cause(text, message, tmp_path):
     [
         (lambda x: x, "returns (left, right)"),
         (lambda x: (x[:, None], x), "different shapes"),
-        (lambda x: (x.astype("float32"), x), "float64"),
+        (lambda x: (x.astype("float16"), x), "float64"),
         (lambda x: (np.asarray(x), x), "TracerArrayConversionError"),
     ],
 )

@@ -15,13 +15,7 @@ from dropreg.claims import PSD, Keep, Labels, Orthogonal, Real, Simplex, Unit, m
 
 SMALL = {"sizes": {"d": range(1, 5)}}
 
-
-@pytest.fixture(autouse=True)
-def _users_mix_types():
-    """Claims run on threads, which see only the global setting."""
-    jax.config.update("jax_numpy_dtype_promotion", "standard")
-    yield
-    jax.config.update("jax_numpy_dtype_promotion", "strict")
+pytestmark = pytest.mark.usefixtures("users_mix_types")
 
 
 def run(conjecture, **options):
@@ -85,6 +79,7 @@ def test_tiny_sides_from_the_library_are_compared_relatively():
     assert run(saturated).verdict == "refuted"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "inconclusive"), (1.3, "refuted")])
 def test_the_librarys_quadrature_error_refutes_nothing(factor, verdict):
     @claims.identity(w=Real(low=0.5, high=1), keep=Keep(low=0.5, high=0.8))
@@ -136,6 +131,7 @@ def test_constrained_variables_reach_their_extremes_and_no_further(
         assert run(false, replay=report.saved[false.name]).verdict == "refuted"
 
 
+@pytest.mark.slow
 def test_a_minimiser_is_used_only_where_it_is_optimal():
     def ridge(factor):
         @claims.identity(x=Real(3, 2), y=Real(3), keep=Keep(), assume=lambda x: (x**2).sum(0) > 0.1)
@@ -158,6 +154,7 @@ def test_a_minimiser_is_used_only_where_it_is_optimal():
         ) == pytest.approx(0.25)
 
 
+@pytest.mark.slow
 def test_best_constants():
     szarek = claims.inequality(a=Unit("d"), **SMALL)(lambda a: (1, signs(jnp.abs, a)))
     found = claims.best_constant(szarek)
@@ -187,7 +184,7 @@ def test_conjectures_run_on_data(tmp_path):
     rows = [f"{1 + row % 5},{row % 3 + 4 * (row % 2) + 1},{'ab'[row % 2]}" for row in range(40)]
     (tmp_path / "mine.csv").write_text("\n".join(["u,v,kind", *rows]))
     data, variables = (
-        dropreg.read(tmp_path / "mine.csv", "kind"),
+        dropreg.read(tmp_path / "mine.csv", "kind", use=["v"]),
         {"x": Real("n", "d"), "y": Labels("n")},
     )
     positive = claims.inequality(**variables, w=Real("d", low=0), name="a")(

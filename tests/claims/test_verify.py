@@ -47,6 +47,7 @@ def mutations(name, keep):
     return [wrong_factor, lost_term] + [keep_for_drop] * (not free_of_keep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLAIMS)
 def test_a_claim_gets_its_verdict_and_a_spoiled_one_is_refuted(name):
     claim, result = CLAIMS[name], dropreg.verify(name, seed=1)[name]
@@ -65,6 +66,7 @@ def test_a_claim_gets_its_verdict_and_a_spoiled_one_is_refuted(name):
             assert any(each.verdict == "refuted" for pair in found for each in pair), spoil
 
 
+@pytest.mark.slow
 def test_no_seed_refutes_a_true_sampled_claim():
     names = ["descent-mean", "descent-variance", "gaussian-noise-linear"]
     names += ["taylor-error-order", "gaussian-error-order", "equalised-weights"]

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from dropreg.models.flatten import bind, scan_layout
+from dropreg.models.jaxprs import CALLS, Equation, bind, bodies, scan_layout
 from dropreg.models.structure import MOVES
 
-# A `JaxprEqn`, whose types JAX leaves abstract.
-Equation = Any
 # An array, or None if this arithmetic cannot compute it.
 Value = Any
 
-_CALLS = {"jit", "remat2", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"}
+# A guess at the length of a while loop.
+_TURNS = 16
+_CALLS = CALLS | {"custom_jvp_call", "custom_vjp_call"}
 _INDEXING = MOVES | {"gather", "scatter", "dynamic_slice", "dynamic_update_slice", "tile"}
 _RING = {"add": operator.add, "add_any": operator.add, "sub": operator.sub, "mul": operator.mul}
 _TESTS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
@@ -73,6 +74,8 @@ _ANY_ENTRIES |= {
     name: functools.partial(lambda function, *xs, **_: function(*xs), function)
     for name, function in (_RING | _LOGIC).items()
 }
+# What is the same on an integer that is a symbol as on a real number.
+_POLYNOMIAL = _ANY_ENTRIES.keys() - {"and", "or", "not"} | {"convert_element_type", "integer_pow"}
 
 
 def is_real(variable: Any) -> bool:
@@ -87,8 +90,19 @@ def entrywise(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
-def bodies(equation: Equation) -> list[Any]:
-    return list(core.jaxprs_in_params(equation.params))
+def rounds(equation: Equation) -> bool:
+    """Whether it narrows a float, or works in fewer bits than the 32 that JAX may pick unasked."""
+    given, made = (
+        [each.aval.dtype.itemsize for each in variables if is_real(each)]
+        for variables in (equation.invars, equation.outvars)
+    )
+    return min(made, default=8) < max([4, *given])
+
+
+def _solves_exactly(equation: Equation) -> bool:
+    """As `jnp.linalg.solve` does. Another solver may stop early, or read half of the matrix."""
+    source = equation.params["jaxprs"].solve.jaxpr.debug_info.func_filename
+    return Path(source or "").match("jax/_src/lax/linalg.py")
 
 
 def cost(equation: Equation) -> int:
@@ -98,7 +112,8 @@ def cost(equation: Equation) -> int:
     own = max(math.prod(each.aval.shape) for each in (*equation.outvars, *equation.invars))
     if equation.primitive.name == "dot_general":
         own = max(own, math.isqrt(math.prod(sizes) * equation.outvars[0].aval.size))
-    return inner * equation.params.get("length", 1) if inner else own
+    turns = _TURNS if equation.primitive.name == "while" else equation.params.get("length", 1)
+    return inner * turns if inner else own
 
 
 class Interpreter:
@@ -152,10 +167,15 @@ class Interpreter:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs)
+        pairs = zip(equation.invars, inputs, strict=True)
+        if name not in _POLYNOMIAL and any(is_abstract(v) and not is_real(at) for at, v in pairs):
+            return self.otherwise(equation, inputs)
         if name == "scan" and params["length"]:
             return self._scan(equation, inputs)
+        if not bodies(equation) and rounds(equation):
+            return self.otherwise(equation, inputs)
         if name == "custom_linear_solve":
-            return self._solve(equation, inputs)
+            return (self._solve if _solves_exactly(equation) else self.otherwise)(equation, inputs)
         if name == "select_n" and inputs[0] is not None:
             chosen = [inputs[1 + case] for case in np.unique(inputs[0].astype(int))]
             if len(chosen) == 1 or all(each is not None for each in inputs):
@@ -210,13 +230,13 @@ class Interpreter:
             return [values]
         return self._move(equation, inputs) if name in _INDEXING else None
 
-    @staticmethod
-    def power(x: Any, exponent: int) -> Any:
+    def power(self, x: Any, exponent: int) -> Any:
         return x**exponent
 
     def _move(self, equation: Equation, inputs: list[Value]) -> list[Value] | None:
         """JAX moves the entries' places, and they are then looked up."""
-        entries: list[Any] = [self.number(math.nan)]
+        fill = equation.params.get("fill_value")
+        entries: list[Any] = [self.number(math.nan if fill is None else float(fill))]
         places = []
         for variable, value in zip(equation.invars, inputs, strict=True):
             if is_abstract(value) != is_real(variable):
@@ -226,13 +246,11 @@ class Interpreter:
                 entries += value.flat
                 value = numbered.reshape(value.shape)
             places.append(value)
-        if not np.isnan(equation.params.get("fill_value") or np.nan):
-            return None
+        if fill is not None:
+            equation = equation.replace(params=equation.params | {"fill_value": 0})
         table = np.array(entries, object)
-        return [
-            table[np.nan_to_num(each).astype(int)]
-            for each in map(np.asarray, bind(equation, *places))
-        ]
+        moved = [np.nan_to_num(np.asarray(each)).astype(int) for each in bind(equation, *places)]
+        return [table[at] if at.all() or entries[0] is not None else None for at in moved]
 
     def _scan(self, equation: Equation, inputs: list[Value]) -> list[Value]:
         fixed, carried = scan_layout(equation)

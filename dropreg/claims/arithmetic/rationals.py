@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from flint import arb, fmpq, fmpq_mpoly, fmpq_mpoly_ctx
 
-from dropreg.claims.arithmetic.interpreter import Equation, Interpreter, Value, entrywise
+from dropreg.claims.arithmetic.interpreter import Interpreter, Value, entrywise
 from dropreg.claims.expectation import MEAN, MULTIPLIERS
+from dropreg.models.jaxprs import Equation
 
 # For multipliers and square roots, which are made on the way.
 _SPARE_SYMBOLS = 64
