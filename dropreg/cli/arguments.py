@@ -19,7 +19,10 @@ APPLYING = (
 )
 VERIFYING = "seed", "num_samples", "false_alarm", "replay"
 
-_PENALTIES = "exact", "gaussian", "taylor"
+_PENALTIES = (
+    *("exact", "gaussian", "taylor"),
+    *("explicit", "explicit+implicit", "matched_l2", "weighted_l2"),
+)
 _SAMPLES = "masks per example where no exact value exists (default: 256)"
 _FILE = (
     "CSV, TSV or GEO series matrix (also .gz), xlsx, Parquet, ARFF, npz, PLINK .bed or .raw, "
@@ -45,17 +48,23 @@ def _add_format(add: Any) -> None:
 
 
 def _add_reading(command: ArgumentParser) -> None:
-    add = command.add_argument_group("reading").add_argument
+    reading = command.add_argument_group("reading")
+    add = reading.add_argument
     add("--target", metavar="COL", help="the column of classes or numbers to predict")
     tasks = "classification", "regression"
     add("--task", choices=tasks, help="(default: told from the target's values)")
     add("--drop-unmatched", action="store_true", help="leave out samples that --labels lacks")
-    add("--groups", metavar="COL", help="rows that share its value stay in the same fold")
+    either = reading.add_mutually_exclusive_group().add_argument
+    shared = "rows that share its value stay in the same fold (repeat for an id of several columns)"
+    either("--groups", action="append", metavar="COL", help=shared)
+    either("--no-groups", dest="groups", action="store_const", const=(), help="rows are unrelated")
     add("--drop", action="append", metavar="COL", help="leave out a column (repeatable)")
     add("--use", action="append", metavar="COL", help="a column that looks like an id is not one")
     add("--categorical", action="append", metavar="COL", help="encode a column as categories")
     add("--missing", action="append", metavar="TEXT", help="this marks a missing value too")
-    add("--not-missing", action="append", metavar="TEXT", help="this, such as NA, is a category")
+    add(
+        "--not-missing", action="append", metavar="TEXT", help="this, such as NA or 999, is a value"
+    )
     add("--features-in-rows", action=BooleanOptionalAction, help="(default: told from the file)")
     _add_format(add)
 

@@ -18,10 +18,10 @@ from dropreg.data.targets import Target
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """The names of columns that the user gave."""
+    """The names of columns that the user gave. `groups` is None if they are to be found."""
 
     target: str
-    groups: str | None
+    groups: tuple[str, ...] | None
     drop: tuple[str, ...]
     use: tuple[str, ...]
     categorical: tuple[str, ...]
@@ -41,14 +41,17 @@ def choose_groups(
     notes: list[str],
 ) -> tuple[np.ndarray | None, set[int]]:
     """Each row's group, and the columns that turned out to be ids."""
-    tables, given = [table] if labels is None else [table, labels], None
-    if choices.groups:
-        home = next((each for each in tables if each.find(choices.groups)), table)
-        texts = grouping.folded(home, home.column(choices.groups, "groups column"))
+    tables, parts = [table] if labels is None else [table, labels], []
+    for name in choices.groups or ():
+        home = next((each for each in tables if each.find(name)), table)
+        texts = grouping.folded(home, home.column(name, "groups column"))
         if not all(texts):
-            raise ValueError(f"the groups column {choices.groups!r} has empty cells; fill them in")
-        given = grouping.Column.of(choices.groups, None, texts, True)
-    settled = choices.target, choices.groups, *choices.use, *choices.categorical
+            raise ValueError(f"the groups column {name!r} has empty cells; fill them in")
+        parts.append(grouping.Column.of(name, None, texts, True))
+    given = grouping.crossed(*parts) if parts else None
+    if choices.groups == ():
+        given = grouping.Column.of("", None, np.arange(len(table)), True)
+    settled = choices.target, *(choices.groups or ()), *choices.use, *choices.categorical
     unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
     for each in tables:
         is_data = each is table and not matrix
@@ -59,11 +62,12 @@ def choose_groups(
     hidden = [] if matrix else [*unused, *table.annotations, *_places(table, choices.target)]
     features = np.setdiff1d(np.arange(values.shape[1]), hidden)
     found = grouping.find_groups(columns, given, outcome, values, features)
-    if found.codes is not None:
-        notes.append(
-            f"rows that share their {' or '.join(map(repr, found.names))} stay in the same fold "
-            f"({found.codes.max() + 1} groups)"
-        )
+    if found.codes is None or choices.groups == ():
+        return None, found.ids
+    shared = (" and " if given else " or ").join(map(repr, choices.groups or found.names))
+    notes.append(
+        f"rows that share their {shared} stay in the same fold ({found.codes.max() + 1} groups)"
+    )
     return found.codes, found.ids
 
 
@@ -96,7 +100,8 @@ def choose_columns(
     notes: list[str],
 ) -> dict[int, Feature]:
     """`truth` is the target as it was written."""
-    skip = ids | more_ids | _places(table, choices.target, choices.groups)
+    skip = ids | more_ids | _places(table, choices.target)
+    skip |= _places(table, *(choices.groups or ())) - _places(table, *choices.use)
     for name in choices.drop:
         skip.update(table.find(name) or [table.column(name, "column to drop")])
     use, categorical = _places(table, *choices.use), _places(table, *choices.categorical)

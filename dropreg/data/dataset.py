@@ -109,7 +109,7 @@ def read(
     labels: PathLike | None = None,
     task: str | None = None,
     id_column: str | None = None,
-    groups: str | None = None,
+    groups: Words | None = None,
     drop: Words = (),
     use: Words = (),
     categorical: Words = (),
@@ -130,6 +130,7 @@ def read(
         task: "classification" or "regression"; by default, told from the target's values.
         id_column: The column to join on, if it cannot be told.
         groups: A column whose rows must stay in the same fold; by default, any id that recurs.
+            Several columns make one id together, and an empty list forms no groups.
         drop, use, categorical: Columns to leave out, to keep though they look like ids or
             annotations, and to encode as categories though they hold numbers.
         missing, not_missing: More markers of missing values, and usual ones that are values here.
@@ -178,7 +179,8 @@ def read(
     if not outcome.classes:
         notes += describe_cells(described.rows(outcome.known), {column: Feature(target)})
 
-    choices = Choices(target, groups, as_tuple(drop), as_tuple(use), as_tuple(categorical))
+    grouped = None if groups is None else as_tuple(groups)
+    choices = Choices(target, grouped, as_tuple(drop), as_tuple(use), as_tuple(categorical))
     for name in choices.use:
         if not described.find(name):
             table.column(name, "column")

@@ -7,6 +7,7 @@ alike, in their target or their features, while those with the next value are no
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,10 +24,14 @@ from dropreg.data.turning import SAMPLE_ID
 _PAIRS, _FEATURES = 2000, 500
 # Of a wide table's numeric columns, only those at its edges can be ids.
 _EDGE = 20
-_FEWEST, _FEWEST_IF_NAMED = 10, 5
+# With fewer values than the first count, the data cannot tell an id from a category.
+_FEWEST, _FEWEST_IF_NAMED, _FEWEST_TO_ASK = 10, 5, 4
 # Groups up to the first size are too small to be categories, and past the second may well be.
 _TINY, _LARGE = 5, 20
-_SIGNIFICANT, _WORDS = 3.5, 8
+_SIGNIFICANT, _WORDS, _CROSSED = 3.5, 8, 12
+_PART = "part of "
+
+Profile = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
 class Column(NamedTuple):
@@ -56,6 +61,24 @@ class Column(NamedTuple):
     def numeric(self) -> bool:
         return self.values.dtype != object
 
+    @property
+    def fractional(self) -> bool:
+        return self.numeric and bool((self.values % 1).any())
+
+    @property
+    def counted(self) -> bool:
+        """Whether its numbers mostly go up by one step, as serial numbers do."""
+        steps = np.diff(self.values)
+        return bool(np.isclose(steps, np.median(steps), 1e-3, 0).mean() >= 0.7)
+
+
+def crossed(*columns: Column) -> Column:
+    """Rows share a value if they do in all of these."""
+    codes = columns[0].codes
+    for column in columns[1:]:
+        codes = pd.factorize(codes.astype(np.int64) * len(codes) + column.codes)[0]
+    return Column("", None, codes, np.arange(codes.max() + 1), False)
+
 
 def folded(table: Table, column: int) -> np.ndarray:
     """Ids in a loose form. A column that names each subject once, over blanks, is filled down."""
@@ -74,7 +97,7 @@ def _parts(name: str, texts: np.ndarray) -> Iterator[Column]:
     count = max(map(len, words))
     for span in [*((0, end) for end in range(1, count)), *((at, at + 1) for at in range(1, count))]:
         parts = np.array([" ".join(each[slice(*span)]) for each in words], object)
-        yield Column.of(f"part of {name or SAMPLE_ID}", None, parts, False)
+        yield Column.of(_PART + (name or SAMPLE_ID), None, parts, False)
 
 
 def _is_text(table: Table, column: int) -> bool:
@@ -88,15 +111,23 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
     for place in sorted(edges.union(table.wordy[:100], table.nominal).difference(skip)):
         name, named = table.names[place], named_as_id(table.names[place])
         is_feature = place not in unused and place not in table.annotations and not named
-        if place in whole and not named and place not in table.nominal:
-            if len(pd.unique(numbers := table.numbers[:, place])) >= _FEWEST:
+        if place not in wordy and place not in table.nominal:
+            numbers = table.numbers[:, place]
+            # Floats do not tell long numbers apart, so those go by their digits.
+            if named or (abs(numbers) >= 2**53).any():
+                if len(set(table.text(place))) < len(table):
+                    is_feature |= place not in whole and place not in unused
+                    ids = folded(table, place)
+                    yield Column.of(name, place if is_feature else None, ids, named)
+            elif place in whole or 1.5 * len(pd.unique(numbers)) <= len(table):
                 yield Column.of(name, place if is_feature else None, numbers, False)
-        elif named or place in table.nominal or (place in wordy and _is_text(table, place)):
-            if len(set(table.text(place))) < len(table):
+        elif named or place in table.nominal or _is_text(table, place):
+            distinct, short = len(set(table.text(place))) == len(table), len(table) <= 10**4
+            if short or not distinct:
                 column = Column.of(name, None, texts := folded(table, place), named)
                 is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
                 yield column._replace(place=place if is_feature else None)
-            elif len(table) <= 10**4 and any(map(str.isalpha, table.text(place)[0])):
+            if short and distinct and re.search(r"[^\W\d]", table.text(place)[0]):
                 yield from _parts(name, table.text(place))
     # Batches of one study may call the same id by different names.
     partial_ids = [place for place in sorted(table.annotations) if named_as_id(table.names[place])]
@@ -139,7 +170,8 @@ def _likeness(
     sizes = np.bincount(codes)
     order = np.argsort(codes.astype(np.min_scalar_type(len(sizes))), kind="stable")
     starts, paired = np.cumsum(sizes) - sizes, np.flatnonzero(sizes[codes[order]] > 1)
-    if np.count_nonzero(sizes > 1) < _FEWEST_IF_NAMED or not values.size:
+    fewest = _FEWEST_IF_NAMED if len(sizes) >= _FEWEST else _FEWEST_TO_ASK
+    if np.count_nonzero(sizes > 1) < fewest or not values.size:
         return 0
     places = rng.choice(paired, min(_PAIRS, 8 * len(paired)))
     own = codes[order[places]]
@@ -190,12 +222,92 @@ def is_pure(codes: np.ndarray, y: np.ndarray) -> bool:
     return bool((last[codes] == y).all())
 
 
-def _judge(
-    column: Column,
-    rows: np.ndarray,
-    target: Target,
-    profile: Callable[[], tuple[np.ndarray, np.ndarray]],
-) -> str | None:
+def _question(column: Column, more: str = "") -> ValueError:
+    otherwise = "give --no-groups" if column.place is None else "make it a feature with --use"
+    return ValueError(
+        f"is {column.name!r} an id? Rows that share it are much alike, as a person's are. Keep "
+        f"them in one fold with --groups, or {otherwise}{more}"
+    )
+
+
+def _shares_target(codes: np.ndarray, y: np.ndarray, level: float = 1e-4) -> bool:
+    """Whether each code has one target, which chance brings about less often than `level`."""
+    if not is_pure(codes, y):
+        return False
+    classes = np.unique(y, return_counts=True)[1]
+    sizes, counts = np.unique(np.bincount(codes), return_counts=True)
+    agree = [np.sum((classes / len(y)) ** size) if size else 1 for size in sizes]
+    return bool(np.prod(np.power(agree, counts)) < level)
+
+
+def _is_erratic(codes: np.ndarray, y: np.ndarray) -> bool:
+    """Whether numbers give the target by no rule. A measurement does so by a few thresholds."""
+    if not _shares_target(codes, y):
+        return False
+    steps = np.sign(np.diff(y[np.unique(codes, return_index=True)[1]]))
+    return bool(np.count_nonzero(np.diff(steps[steps != 0])) >= max(2, len(steps) / 5))
+
+
+def _signature(column: Column, rows: np.ndarray, profile: Profile) -> float:
+    """The likeness in other features. One or two, such as a row number, may follow any column."""
+    features, places = profile()
+    others = (places != column.place) & features.any(0)
+    if others.sum() <= 2:
+        return 0
+    return _likeness(column.codes[rows], column.numeric, features, rows, others)
+
+
+def _could_leak(column: Column, rows: np.ndarray, target: Target, profile: Profile) -> bool:
+    """Whether a model could score by recognising the few values of this column."""
+    codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
+    pure = _shares_target(codes, target.y[rows], 0.005) and is_pure(column.codes, target.y)
+    if pure and column.place is not None:
+        return True
+    if np.count_nonzero(sizes > 1) < _FEWEST_TO_ASK or sizes.max() > 0.4 * len(rows):
+        return False
+    # Where people are already known, a category of people needs more than a strong effect.
+    if not pure and len(rows) < len(target.y):
+        return False
+    by_target = 1 if pure else _likeness(codes, column.numeric, target.matrix, rows, True)
+    if by_target > 0.85 and column.place is not None:
+        return True
+    return by_target > 0.3 and _signature(column, rows, profile) > (0.1 if pure else 0.5)
+
+
+def _check_pairs(columns: list[Column], target: Target, profile: Profile) -> None:
+    """A number that starts again in each centre is an id only together with the centre."""
+    rows = np.arange(len(target.y))
+    columns = [each for each in columns if not (each.fractional or each.name.startswith(_PART))]
+    columns = [each for each in columns if 0 < each.codes.max() < len(rows) / 3]
+    for pair in combinations(columns[:_CROSSED], 2):
+        codes, sizes = crossed(*pair).codes, [each.codes.max() + 1 for each in pair]
+        if not 1.5 * max(sizes) <= codes.max() + 1 <= len(rows) / 1.5:
+            continue
+        # Measurements crowd into a few cells, where people have about equally many rows.
+        if np.bincount(codes).max() > 4 * len(rows) / (codes.max() + 1):
+            continue
+        if any(is_pure(each.codes, target.y) for each in pair):
+            continue
+        pure = _shares_target(codes, target.y)
+        if not pure and _likeness(codes, False, target.matrix, rows, True) < 0.3:
+            continue
+        features, places = profile()
+        rest = features[:, (places != pair[0].place) & (places != pair[1].place)]
+        # What each column explains alone is an ordinary category's effect.
+        whole = rest.var(0).sum()
+        for each in pair:
+            rest = rest - pd.DataFrame(rest).groupby(each.codes).transform("mean").to_numpy()
+        alike = _likeness(codes, False, rest, rows, True) * rest.var(0).sum() > 0.15 * whole
+        if alike or (pure and any(each.place is not None for each in pair)):
+            first, second = (repr(each.name) for each in pair)
+            raise ValueError(
+                f"are {first} and {second} together an id? Rows that share both are much alike, "
+                f"as a person's are. Keep them in one fold with --groups {first} --groups "
+                f"{second}, or give --no-groups"
+            )
+
+
+def _judge(column: Column, rows: np.ndarray, target: Target, profile: Profile) -> str | None:
     """From one row of each group so far: "id", "alike" for a feature that also groups, or None."""
     codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
     count, pure = int(np.count_nonzero(sizes)), is_pure(column.codes, target.y)
@@ -204,6 +316,10 @@ def _judge(
         return "id" if count >= _FEWEST_IF_NAMED or pure or person else None
     if count < _FEWEST or sizes.max() > len(rows) / 4:
         return None
+    erratic = column.numeric and pure and _is_erratic(codes, target.y[rows])
+    if column.fractional:
+        alike = erratic or _signature(column, rows, profile) > 0.7
+        return ("id" if column.counted else "alike") if alike else None
     by_target = _likeness(codes, column.numeric, target.matrix, rows, True)
     features, places = profile()
     by_features = _likeness(codes, column.numeric, features, rows, places != column.place)
@@ -211,13 +327,15 @@ def _judge(
     size, values = len(rows) / count, column.values
     # In a panel, each subject has the same number of rows.
     balanced = np.bincount(sizes)[2:].max(initial=0) >= 0.8 * count
-    strong |= balanced and (weak or by_target > 0.3)
+    strong |= erratic or (balanced and (weak or by_target > 0.3))
     if column.numeric:
         in_runs = np.count_nonzero(np.diff(column.codes)) == column.codes.max()
         dense = len(values) > 0.8 * (values[-1] - values[0])
         if not (strong or (weak and (pure or in_runs)) or (pure and balanced)):
             return None
         if size < 1.5 or not (in_runs or dense or pure or balanced or values[0] >= 1000):
+            if by_features > 0.7 and column.counted:
+                return "id"
             return "alike" if pure or by_features > 0.7 else None
         # Equal counts alone could as well be those of a designed experiment.
         evident, strong = size <= _LARGE and bool(weak or strong or in_runs), strong or not weak
@@ -230,10 +348,7 @@ def _judge(
     if column.place is None:
         return "id" if evident or by_features > 0.1 or (weak and size <= _LARGE) else None
     if strong and not evident:
-        raise ValueError(
-            f"is {column.name!r} an id? Rows that share it are much alike, as a person's are. Keep "
-            "them in one fold with --groups, or make it a feature with --use"
-        )
+        raise _question(column)
     return "id" if evident else None
 
 
@@ -248,18 +363,23 @@ def find_groups(
     profile = cache(partial(_profile, x, features, target))
     groups = np.arange(len(target.y), dtype=np.int32) if given is None else given.codes
     names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups), dtype=np.int32)
-    for column in sorted(columns, key=lambda c: (not c.named, c.numeric, -len(c.values))):
+    few = list[Column]()
+    columns = sorted(columns, key=lambda c: (not c.named, c.numeric, c.fractional, -len(c.values)))
+    for column in columns:
         count = column.codes.max() + 1
         if count == len(groups) or count < 3 or not len(column.values):
             continue
         # What sorts the rows as the target does is the target under another name.
         if target.classes and count < 2 * len(target.classes) and is_pure(column.codes, target.y):
+            few += [column] * int(column.place is not None and count > len(target.classes))
             continue
         if names and is_pure(column.codes, groups) and count == groups.max() + 1:
             counted = not column.numeric or (np.diff(column.values) == 1).all()
             ids |= {column.place} if counted and column.place is not None else set()
             continue
         verdict = _judge(column, rows, target, profile)
+        if not verdict and count < _FEWEST:
+            few.append(column)
         if verdict == "id" and column.place is not None:
             ids.add(column.place)
         if verdict and not given:
@@ -271,6 +391,18 @@ def find_groups(
                         "rows; name the one whose rows must stay in one fold with --groups"
                     )
             elif merged.max() < groups.max():
+                if verdict == "alike" and column.place is not None:
+                    raise _question(column, ". If it is a person's measurement, give both")
                 groups, names = merged, [*names, column.name]
                 rows = np.unique(groups, return_index=True)[1].astype(np.int32)
+    if not names:
+        _check_pairs(columns, target, profile)
+    for column in () if given else few:
+        if _could_leak(column, rows, target, profile):
+            # No option could name a part, and it is no feature, so grouping by it loses nothing.
+            if not column.name.startswith(_PART):
+                outcome = ". If it records the outcome, give --drop"
+                raise _question(column, "" if column.place is None else outcome)
+            groups, names = _merged(groups, column.codes), [*names, column.name]
+            break
     return Grouping(groups if names else None, [*dict.fromkeys(names)], ids)

@@ -106,4 +106,4 @@ def match_levels(table: Table, column: int, levels: Sequence[str]) -> np.ndarray
             return exact.get(text, exact.get("", -1))
         return alike.get(loose(text, table.dialect), -2)
 
-    return np.array(list(map(place_of, distinct, missing)), np.int32)[codes]
+    return np.array(list(map(place_of, distinct, missing.tolist())), np.int32)[codes]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,8 +18,6 @@ import pyarrow.compute as pc
 from dropreg.data import cells
 from dropreg.data.cells import MISSING, NUMBER, WORD, Dialect, fold, some, tidy
 from dropreg.data.files import check_shape
-
-Result = TypeVar("Result")
 
 _VOTING_CELLS = 2000
 
@@ -63,8 +61,11 @@ class Table:
         if len(found) > 1:
             raise ValueError(f"{len(found)} columns are named {name!r}, so the {role} is ambiguous")
         if not found:
-            close = difflib.get_close_matches(name, self.names[:5000], cutoff=0.5)
-            hint = f"did you mean {some(close)}?" if close else f"there are {some(self.names)}"
+            # What describes the samples is likelier to be meant than one of thousands of probes.
+            names = [self.names[column] for column in sorted(self.annotations - {0})]
+            names = list(dict.fromkeys(names + self.names))
+            close = difflib.get_close_matches(name, names[:5000], cutoff=0.5)
+            hint = f"did you mean {some(close)}?" if close else f"there are {some(names)}"
             raise ValueError(f"unknown {role} {name!r}; {hint}")
         return found[0]
 
@@ -138,7 +139,9 @@ class Block(NamedTuple):
         return _tidied(codes, lambda distinct: [*map(tidy, self.texts.take(distinct).to_pylist())])
 
 
-def in_parallel(function: Callable[[Any], Result], blocks: Iterable[Any]) -> Iterator[Result]:
+def in_parallel[Result](
+    function: Callable[[Any], Result], blocks: Iterable[Any]
+) -> Iterator[Result]:
     """Like `map`. Arrow frees the interpreter's lock, and only a few blocks are held at once."""
     threads, waiting = min(os.cpu_count() or 1, 8), deque[Future[Result]]()
     with ThreadPoolExecutor(threads) as pool:

@@ -32,11 +32,8 @@ class Target:
 
     def goes_with(self, values: np.ndarray) -> bool:
         """Whether the order of a column's values says more of the target than chance would."""
-        ranks, target = (
-            np.argsort(np.argsort(values, kind="stable")),
-            self.matrix.astype(float),
-        )
-        ranks, target = ranks - ranks.mean(), target - target.mean(0)
+        order, target = np.argsort(values, kind="stable"), self.matrix.astype(float)
+        ranks, target = np.argsort(order) - (len(order) - 1) / 2, target - target.mean(0)
         shares = (ranks @ target) ** 2 / (ranks @ ranks * (target**2).sum(0) + 1e-300)
         return bool(shares.max() * len(ranks) > 9 and shares.max() > 0.02)
 

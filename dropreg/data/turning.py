@@ -65,6 +65,8 @@ def series(table: Table, lines: list[list[str]]) -> Table:
         raise ValueError("it is truncated: the series' table has no end")
     samples = [name for name in table.names[1:] if name]
     columns: dict[str, list[str]] = {}
+    # Characteristics come first, so that a message which lists a few columns shows them.
+    lines = sorted(lines, key=lambda line: not line[0].startswith("!Sample_characteristics"))
     for key, *values in (line for line in lines if line[0].startswith("!Sample_")):
         key = key.removeprefix("!Sample_")
         if any(map(str.strip, values[len(samples) :])):

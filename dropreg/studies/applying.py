@@ -18,7 +18,7 @@ from dropreg.penalty.gaps import inference_gap
 from dropreg.penalty.layers import by_layer
 from dropreg.penalty.prediction import mc_dropout
 from dropreg.studies.predictor import Predictor, as_predictor
-from dropreg.studies.ranges import check_scale, wild_cells
+from dropreg.studies.ranges import check_scale, unusual_cells, wild_cells
 from dropreg.studies.scores import RegressionScores, Scores, Scoring
 from dropreg.training.fitted import Fitted
 from dropreg.training.scaling import Standardize, slices
@@ -87,6 +87,7 @@ def _samples(
     if not any_scale:
         check_scale(model, samples.x)
     samples.notes.extend(wild_cells(model, samples.x, samples.ids))
+    samples.notes.extend(unusual_cells(model, samples.x, samples.ids, any_scale))
     code = Standardize(missing=missing_code(samples.x)).code
     scaling = dataclasses.replace(fitted.scaling, missing=code)
     return dataclasses.replace(fitted, scaling=scaling), samples

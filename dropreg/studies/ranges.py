@@ -10,6 +10,10 @@ from dropreg.training.scaling import slices, tame_range
 
 # So many values can show that one column is off, and so many columns that a single row is.
 _SOME_ROWS, _SOME_COLUMNS = 3, 5
+# A cell is unusual so many times its column's usual range beyond it: 6 deviations, if normal.
+_UNUSUAL = 0.75
+# Among so many probes some always have long tails, so only whole rows are judged.
+_WIDE = 1000
 
 
 def _usual(model: Predictor) -> np.ndarray | None:
@@ -43,6 +47,67 @@ def wild_cells(
     return [note] if cells else []
 
 
+def _recoded(x: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Which columns held two codes, such as 0 and 1, and now hold the next or the previous two."""
+    low, high = usual
+    fits = [((x == low + step) | (x == high + step) | (x != x)).all(0) for step in (-1, 1)]
+    return (high - low == 1) & (fits[0] | fits[1]) & ((x < low) | (x > high)).any(0)
+
+
+def unusual_cells(
+    model: Predictor, x: np.ndarray, ids: Sequence[str], any_scale: bool
+) -> list[str]:
+    """Notes on cells that are unusual but not wild, or an error if a column has many.
+
+    A column's middle does not show codes that were shifted, or some rows in another unit.
+    """
+    if (usual := _usual(model)) is None:
+        return []
+    (low, high), (lowest, highest) = usual, tame_range(usual)
+    margin, judged = _UNUSUAL * (high - low), np.isfinite(low).sum()
+    # A smaller unit brings values near 0, which is seldom many ranges away.
+    floor = np.where(low > (high - low) / 3, np.maximum(low - margin, low / 3), low - margin)
+    odd = (x < floor) | (x > high + margin)
+    counts, known = odd.sum(0), np.maximum((x == x).sum(0), 1)
+    # The long tail of a skewed column holds a few such cells anyway.
+    centre, outside = _centre(model, usual), ((x < low) | (x > high)).sum(0)
+    many = ((centre > 0.2) | (outside >= known / 3)) & (counts >= np.maximum(known / 10, 3))
+    recoded = _recoded(x, usual)
+    refused = (many & (counts >= 5)) | (recoded & (known >= 5))
+    most = (centre > 0.2) & (counts >= known / 2)
+    noted = odd & (many | most | recoded | ((x > 0) & (x < low / 3)))
+    noted &= (x >= lowest) & (x <= highest)  # the others are named as wild
+
+    def describe(found: np.ndarray, cells: np.ndarray) -> str:
+        columns, inputs = np.flatnonzero(found), model.inputs
+        first = columns[np.argmax((counts / known)[columns])]
+        row = int(cells[:, first].argmax())
+        return (
+            f"values lie well outside their range in training in "
+            f"{some(inputs[column] for column in columns)}: {inputs[first]!r} ran from "
+            f"{low[first]:.4g} to {high[first]:.4g}, but is {x[row, first]:.4g} in sample "
+            f"{ids[row]!r} ({counts[first]} of {known[first]} samples). Check units and codes"
+        )
+
+    if judged < _WIDE and refused.any() and not any_scale:
+        raise ValueError(f"{describe(refused, odd)}, or give --any-scale")
+    notes = [describe(noted.any(0), noted)] if judged < _WIDE and noted.any() else []
+    if len(rows := np.flatnonzero(odd.sum(1) >= max(judged / 4, 3))):
+        notes.append(
+            f"a quarter or more of the values lie well outside their range in training in sample "
+            f"{some(ids[row] for row in rows.tolist())}, so do not trust what is predicted there"
+        )
+    return notes
+
+
+def _centre(model: Predictor, usual: np.ndarray) -> np.ndarray:
+    """Where each column's mean lay in its usual range: 0.5 if symmetric, and near 0 if skewed."""
+    fitted = model.fitted
+    assert fitted.scaling is not None
+    means = np.asarray(fitted.scaling.offset) + (0 if fitted.origin is None else fitted.origin)
+    return (means - usual[0]) / (usual[1] - usual[0])
+
+
 def check_scale(model: Predictor, x: np.ndarray) -> None:
     """Refuses columns in another unit, or logged where the model's were not, or the reverse."""
     if (usual := _usual(model)) is None:
@@ -67,7 +132,7 @@ def check_scale(model: Predictor, x: np.ndarray) -> None:
 
     # A skewed column, such as a town's size, has most of its values at the bottom anyway.
     squeezed = (distinct[judged] >= 10) & (abs(highest[judged]) < high / 30) & (low <= high / 30)
-    even = np.asarray(model.fitted.scaling.offset)[judged] > low + width / 5  # type: ignore[union-attr]
+    even = _centre(model, usual)[judged] > 0.2
     shifted = beyond(0.5, 2) | (squeezed & (squeezed.sum() > 0.8 * len(judged)))
     far = (beyond(1, 5) & (counts[judged] >= _SOME_ROWS)) | (squeezed & even)
     if shifted.sum() >= max(len(judged) / 2, _SOME_COLUMNS):

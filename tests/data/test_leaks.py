@@ -9,6 +9,7 @@ import pytest
 from sklearn import datasets
 
 import dropreg
+from dropreg.cli.arguments import parser
 
 
 def visits(seed, people=30, each=3, signature=1.0, by_class=False):
@@ -249,3 +250,103 @@ def test_a_series_without_a_table_labels_a_file_of_counts(tmp_path):
     assert data.y.tolist() == frame["dx"].tolist()
     with pytest.raises(ValueError, match="no usable feature"):
         dropreg.read(labels, "tissue")
+
+
+def written(frame, folder):
+    frame.to_csv(folder / "data.csv", index=False)
+    return folder / "data.csv"
+
+
+@pytest.mark.parametrize("numeric", [False, True])
+@pytest.mark.parametrize("kind", ["text", "counted", "initials"])
+@pytest.mark.parametrize("people", [5, 8])
+def test_a_few_people_under_an_unknown_name_are_a_question(people, kind, numeric, tmp_path):
+    frame, person = visits(0, people, each=6)
+    if numeric:
+        frame["dx"] = 10 * (3 * person % people) + np.random.default_rng(0).normal(size=len(frame))
+    path = written(frame.assign(mouse=IDS[kind](person)), tmp_path)
+    with pytest.raises(ValueError, match=r"is 'mouse' an id.*--groups.*--use"):
+        dropreg.read(path, "dx")
+    with pytest.raises(ValueError, match=r"is 'mouse' an id.*--groups.*--no-groups"):
+        dropreg.read(path, "dx", drop="mouse")
+    assert_grouped(dropreg.read(path, "dx", groups="mouse"), person)
+    assert dropreg.read(path, "dx", use="mouse").groups is None
+
+
+@pytest.mark.parametrize("ids", [["P1", "P2", "P3"], [1.01, 1.02, 2.01, 2.02, 2.03, 3.01]])
+def test_a_feature_that_names_three_people_or_has_decimals_is_a_question(ids, tmp_path):
+    frame, person = visits(0, len(ids), each=8, signature=0)
+    with pytest.raises(ValueError, match=r"is 'Pt' an id.*--groups.*--use.*--drop"):
+        dropreg.read(written(frame.assign(Pt=np.array(ids)[person]), tmp_path), "dx")
+
+
+@pytest.mark.parametrize("pattern", ["M{}_{}", "{}_{}"])
+def test_a_few_people_are_found_in_sample_names(pattern, tmp_path):
+    frame, person = visits(0, people=9, each=4)
+    names = [pattern.format(each, row % 4) for row, each in enumerate(person)]
+    path = written(frame.assign(sample=names), tmp_path)
+    assert_grouped(dropreg.read(path, "dx"), person)
+    assert dropreg.read(path, "dx", groups=[]).groups is None
+
+
+def test_categories_with_an_effect_and_crossed_treatments_are_no_question(tmp_path):
+    rng, (diet, dose) = np.random.default_rng(0), np.divmod(np.arange(90) // 3, 6)
+    x = rng.normal(size=(5, 10))[diet] + rng.normal(size=(6, 10))[dose]
+    frame = pd.DataFrame(x + 0.3 * rng.normal(size=x.shape)).add_prefix("m")
+    frame = frame.assign(diet=np.array([*"ABCDE"])[diet], dose=dose)
+    frame["y"] = diet + dose + 0.3 * rng.normal(size=90)
+    data = dropreg.read(written(frame, tmp_path), "y")
+    assert (data.groups, len(data.features)) == (None, 12)
+
+
+FORMS = {
+    "decimal": lambda person, _: f"{person // 6 + 1}.{person % 6 + 1:02}",
+    "spelling": lambda person, visit: ("p{}", "P{}", "P {}")[visit].format(person),
+    "long": lambda person, _: str(9 * 10**18 + int(person)),
+}
+
+
+@pytest.mark.parametrize("name", ["kode", "patient_id"])
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("signature", [0, 1])
+def test_an_id_in_any_form_groups_and_is_no_feature(signature, form, name, tmp_path):
+    frame, person = visits(1, signature=signature)
+    frame[name] = [FORMS[form](each, row % 3) for row, each in enumerate(person)]
+    assert_grouped(dropreg.read(written(frame, tmp_path), "dx"), person)
+
+
+def test_numbers_that_group_are_ids_if_evenly_spaced_and_else_a_question(tmp_path):
+    frame, person = visits(2, people=60, each=2)
+    rows = np.random.default_rng(0).permutation(np.flatnonzero((person < 20) | (frame.index % 2)))
+    path = written(frame.assign(kode=1000 + 7 * person).iloc[rows], tmp_path)
+    assert_grouped(dropreg.read(path, "dx"), person[rows])
+    height = np.random.default_rng(0).normal(170, 9, 60).round(3)[person]
+    path = written(frame.assign(m0=height), tmp_path)
+    with pytest.raises(ValueError, match=r"is 'm0' an id.*measurement, give both"):
+        dropreg.read(path, "dx")
+    assert_grouped(dropreg.read(path, "dx", groups="m0", use="m0"), person)
+    assert dropreg.read(path, "dx", groups="m0").x.shape[1] == 39
+
+
+@pytest.mark.parametrize("signature", [0, 1])
+def test_a_number_that_starts_again_in_each_centre(signature, tmp_path):
+    frame, person = visits(3, signature=signature)
+    path = written(frame.assign(centre=IDS["text"](person // 6), nr=person % 6 + 1), tmp_path)
+    with pytest.raises(ValueError, match=r"--groups 'centre' --groups 'nr', or give --no-groups"):
+        dropreg.read(path, "dx")
+    for words, expected in [
+        (["--groups", "centre", "--groups", "nr"], ["centre", "nr"]),
+        (["--no-groups"], ()),
+    ]:
+        assert parser().parse_args(["train", "file", *words]).groups == expected
+    assert_grouped(dropreg.read(path, "dx", groups=["centre", "nr"]), person)
+    data = dropreg.read(path, "dx", groups=())
+    assert (data.groups, len(data.features)) == (None, 42)
+
+
+def test_an_unknown_target_in_a_series_lists_its_characteristics(tmp_path):
+    ids, lines = series(*visits(0))
+    lines[50:50] = [[f"!Sample_contact_{number}", *ids] for number in range(6)]
+    (path := tmp_path / "series.txt").write_text("\n".join("\t".join(map(str, x)) for x in lines))
+    with pytest.raises(ValueError, match="there are 'individual', 'tissue'"):
+        dropreg.read(path, "y")

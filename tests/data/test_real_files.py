@@ -50,6 +50,7 @@ def test_shapes(name, shape):
     assert dropreg.read(DATA / name, "class").x.shape == shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["linear", "mlp"])
 def test_regression_on_unlogged_expression_is_as_good_as_ridge(model):
     data = dropreg.read(DATA / "expression/chowdary.csv.gz", "200080_s_at")
