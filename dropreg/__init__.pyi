@@ -1,5 +1,6 @@
 from . import claims as claims
 from . import penalty as penalty
+from . import substitutes as substitutes
 from .claims.catalogue import verify as verify
 from .core.estimate import Estimate as Estimate
 from .data.dataset import Dataset as Dataset
@@ -27,6 +28,8 @@ from .penalty.gaps import InferenceGap as InferenceGap
 from .penalty.gaps import L2Gap as L2Gap
 from .penalty.gaps import inference_gap as inference_gap
 from .penalty.gaps import l2_gap as l2_gap
+from .penalty.gradients import GradientNoise as GradientNoise
+from .penalty.gradients import gradient_noise as gradient_noise
 from .penalty.layers import by_layer as by_layer
 from .penalty.prediction import DropoutPrediction as DropoutPrediction
 from .penalty.prediction import mc_dropout as mc_dropout

@@ -20,6 +20,8 @@ python gupta.py "${pcos[@]}" --splits 10 --figure results/pcos.png > results/pco
 
 python relu_kinks.py --figure results/by-layer.png > results/relu-kinks.md
 
+python stand_ins.py --figure results/stand-ins.png > results/stand-ins.md
+
 python pretrained.py --figures results > results/pretrained.md
 
 {

@@ -49,7 +49,9 @@ def as_array(argument: str, value: Any) -> Any:
         value = jnp.asarray(value)
     if hasattr(value, "requires_grad"):  # a PyTorch tensor
         value = value.detach().cpu()
-    if isinstance(value, Iterator):
+    first = next(iter(value), None) if isinstance(value, list) else None
+    in_pairs = isinstance(first, tuple) and len({len(getattr(p, "shape", ())) for p in first}) > 1
+    if isinstance(value, Iterator) or in_pairs:
         raise TypeError(f"{argument} must be an array; batches go without y, where y is optional")
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):

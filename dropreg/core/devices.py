@@ -16,7 +16,7 @@ _AXIS = "devices"
 
 
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import chex
@@ -12,6 +12,22 @@ from jax import Array
 
 from dropreg.core.masks import keep_threshold
 from dropreg.core.numerics import bernoulli_cgf
+
+# The value that SELU tends to on the left, which alpha dropout gives to the units that it drops.
+SELU_FLOOR = -1.7580993408473766
+
+
+@jax.custom_jvp
+def _without_gradient(keep: Array) -> Array:
+    return keep
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "a gradient in keep through sampled masks would be wrong; "
+        "differentiate penalty.exact, penalty.gaussian or penalty.taylor"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,15 +41,23 @@ class Law:
 
     keep: Any
     drop: Any
-    # Whether sums of the noise are normal. If not, ξ is 0 or 1/keep, and masks can be listed.
-    normal: ClassVar[bool]
+    # Whether sums of the noise are normal.
+    normal: ClassVar[bool] = False
 
     @property
     def variance(self) -> Array:
         return self.drop / self.keep
 
+    @property
+    def masks(self) -> "Bernoulli":
+        """The part of the noise that drops units, with a keep of 1 at all the others."""
+        return Bernoulli(*jax.tree.leaves(self.off()))
+
     def map(self, function: Callable[[Array], Array]) -> Self:
         return jax.tree.map(function, self)
+
+    def for_sampling(self) -> Self:
+        return self.map(_without_gradient)
 
     def over(self, shape: tuple[int, ...]) -> Self:
         """With an entry for each unit of a mask of this shape, in a row."""
@@ -67,7 +91,11 @@ class Law:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Bernoulli(Law):
-    normal = False
+    """ξ is 0 or 1/keep, so its masks can be listed."""
+
+    @property
+    def masks(self) -> "Bernoulli":
+        return self
 
     def cumulant(self, order: int) -> Array:
         keep, drop = self.keep, self.drop
@@ -139,6 +167,43 @@ class Gaussian(Law):
 
     def cgf(self, theta: Array) -> Array:
         return self.variance * theta**2 / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Mixed(Law):
+    """Units of several laws in a row. Each part has a keep of 1 outside its own units."""
+
+    parts: tuple[Law, ...]
+
+    @property
+    def masks(self) -> Bernoulli:
+        return next(part for part in self.parts if isinstance(part, Bernoulli))
+
+    def tilted_mean(self, theta: Array) -> Array:
+        return jnp.stack([part.tilted_mean(theta) for part in self.parts]).sum(0)
+
+    def cgf(self, theta: Array) -> Array:
+        return jnp.stack([part.cgf(theta) for part in self.parts]).sum(0)
+
+
+def in_a_row(laws: Sequence[Law]) -> Law:
+    """One law for all the units of these, each of which is (units,)."""
+
+    def joined(laws: Sequence[Law]) -> tuple[Array, Array]:
+        keeps, drops = zip(*((law.keep, law.drop) for law in laws), strict=True)
+        return jnp.concatenate(keeps), jnp.concatenate(drops)
+
+    parts = tuple(
+        kind(*joined([law if type(law) is kind else law.off() for law in laws]))
+        for kind in dict.fromkeys(map(type, laws))
+    )
+    return parts[0] if len(parts) == 1 else _Mixed(*joined(laws), parts)
+
+
+def alpha_gain(variance: Any) -> Any:
+    """What alpha dropout scales its units by, so that those of variance 1 keep it."""
+    return (1 + (1 + SELU_FLOOR**2) * variance) ** -0.5
 
 
 LAWS: dict[str, type[Law]] = {"bernoulli": Bernoulli, "gaussian": Gaussian}

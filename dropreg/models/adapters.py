@@ -11,6 +11,7 @@ from typing import Any
 import flax
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from dropreg.models.foreign import Adapter, Mode, check_way_in, is_instance
@@ -117,6 +118,21 @@ class Forward:
     def reference(self, variables: Any, inputs: tuple[Any, ...]) -> Any:
         """The logits by another framework's own means."""
         return self.model.reference(variables, inputs, self._options())
+
+    def trainable(self, variables: Any) -> list[bool]:
+        """Whether each leaf is a weight, and not a statistic, a counter or a key."""
+        model, leaves = _unwrap(self.model), jax.tree.leaves_with_path(variables)
+        if isinstance(model, Adapter):
+            chosen = model.trainable(variables)
+        elif isinstance(model, tuple):
+            from dropreg.models import nnx_models
+
+            chosen = nnx_models.trainable(variables)
+        else:
+            collections = isinstance(variables, Mapping) and "params" in variables
+            chosen = [not collections or path[0].key == "params" for path, _ in leaves]
+        real = (jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating) for _, leaf in leaves)
+        return [all(each) for each in zip(chosen, real, strict=True)]
 
 
 def frozen(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:

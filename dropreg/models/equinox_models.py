@@ -40,6 +40,10 @@ class EquinoxModel(Adapter):
         arrays, self._arrays = self._arrays, None
         return arrays
 
+    def trainable(self, variables: Any) -> list[bool]:
+        model, *state = variables if self._stateful else [variables]
+        return [True] * len(jax.tree.leaves(model)) + [False] * len(jax.tree.leaves(state))
+
     def _run(self, prepare: Any, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
         whole = eqx.combine(variables, self._rest)
         model, *state = whole if self._stateful else [whole]
@@ -50,7 +54,9 @@ class EquinoxModel(Adapter):
         def switch(path: Any, node: Any) -> Any:
             if isinstance(node, eqx.nn.Dropout):
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
-                return _NamedDropout(node.p or NO_RATE, node.inference, name)
+                return _NamedDropout(
+                    node.p if eqx.is_array(node.p) else node.p or NO_RATE, node.inference, name
+                )
             return eqx.nn.inference_mode(node) if _has_modes(node) else node
 
         def prepare(model: eqx.Module) -> eqx.Module:
@@ -60,4 +66,10 @@ class EquinoxModel(Adapter):
         return self._run(prepare, variables, inputs, key, options)
 
     def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
-        return self._run(eqx.nn.inference_mode, variables, inputs, jax.random.key(0), options)
+        def under(key: Array) -> Array:
+            return self._run(eqx.nn.inference_mode, variables, inputs, key, options)
+
+        try:
+            return jax.vmap(under, out_axes=None)(jax.random.split(jax.random.key(0), 1))
+        except ValueError:  # it depends on the key, as dropout by hand may have no switch
+            return None

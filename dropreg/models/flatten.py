@@ -1,17 +1,17 @@
-"""From a model's jaxpr to a flat graph in which each Bernoulli mask is a named input.
+"""From a model's jaxpr to a flat graph in which the noise of each site is a named input.
 
-Noise is what depends on the key. Every such draw is either turned into a site or refused, so none
-is silently left out. A draw from a constant key is the same on every call, and stays as it is.
+Noise is what depends on the key. Whatever still does, once all dropout has been turned into sites,
+is refused, so none is silently left out. A draw from a constant key is the same on every call, and
+stays as it is.
 """
 
 import hashlib
 import itertools
 import math
-import operator
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -20,368 +20,247 @@ from jax import Array
 from jax.extend import core
 
 from dropreg.core.checks import is_traced
-from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site
+from dropreg.models.builder import Builder, same
+from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site, at_step, needed
+from dropreg.models.jaxprs import CALLS, Equation, bodies, scan_layout, within
 from dropreg.models.marks import SITE_MARK, UNSHARED, refuse, site_name
 from dropreg.models.repeats import tie_repeats
-
-_CALLS = {"jit", "remat2", "closed_call", "core_call", "eval_jaxpr"}
-_RANDOM = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform"}
-_RESHAPES = {
-    "broadcast_in_dim",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "slice",
-    "index",
-    "stack",
-    "copy",
-}
-_ARITHMETIC: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-}
+from dropreg.models.spellings import Spellings, Use, drop
+from dropreg.models.variates import Draw, Variates
 
 
-class _Mask(NamedTuple):
-    """A mask on its way to what it multiplies. It stands for scale·keep·ξ, with ξ in `value`."""
-
-    site: int
-    value: int
-    scale: float
+def _is_key(type_: Any) -> bool:
+    return bool(jnp.issubdtype(type_.dtype, jax.dtypes.prng_key))
 
 
-Value = int | _Mask
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        yield from _inner_equations(equation)
-
-
-def _inner_equations(equation: Any) -> Iterator[Any]:
-    for jaxpr in core.jaxprs_in_params(equation.params):
-        yield from _equations(jaxpr)
-
-
-def _draws(equation: Any) -> bool:
-    return any(each.primitive.name in _RANDOM for each in (equation, *_inner_equations(equation)))
-
-
-def bind(equation: Any, *inputs: Array) -> Sequence[Array]:
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
-
-
-def scan_layout(equation: Any) -> tuple[int, int]:
-    """How many of a scan's inputs are the same at every step, and how many then are its state."""
-    body = equation.params["jaxpr"]
-
-    def whole(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
-
-    carried = whole(equation.outvars, body.out_avals)
-    return whole(equation.invars, body.in_avals) - carried, carried
-
-
-def _drop(scale: float, shape: tuple[int, ...], units: Array, multiplier: Array) -> list[Array]:
-    # Half precision would round 1/keep, and so bias it.
-    units = jnp.asarray(units)
-    dtype = np.float64 if units.dtype == np.float64 else np.float32
-    product = units.astype(dtype) * multiplier.astype(dtype)
-    return [jnp.broadcast_to(product if scale == 1 else scale * product, shape).astype(units.dtype)]
+def _draws(equation: Equation) -> bool:
+    return any(each.primitive.name.startswith("random") for each in within(equation))
 
 
 class _Flattener:
     def __init__(self) -> None:
-        self.types: list[Any] = []
-        self.loops: list[tuple[Loop, ...]] = []
-        # The loops that are open, and the operations outside them and in each.
-        self._open: tuple[Loop, ...] = ()
-        self.bodies: list[list[Node]] = [[]]
-        self.constants: dict[int, Any] = {}
-        self.sites: list[Site] = []
-        # Values that hold one known number throughout, and quotients by such numbers.
-        self._numbers: dict[int, float] = {}
-        self._quotients: dict[int, tuple[int, float]] = {}
-        # Equal expressions get one number, so that a key that is used twice is recognised.
-        self._seen: dict[Any, Any] = {}
-        # By site's value, its key, unless that is new at every step whatever it holds.
-        self.keys: dict[int, int] = {}
-        self._unshared: set[int] = set()
-        self.keyed: set[int] = set()
-        self._noisy: set[int] = set()
-        # Dropped units, each with its site and the factor by which its mean has changed.
-        self._dropped: dict[int, tuple[int, float]] = {}
+        self.builder = Builder()
+        self._variates = Variates(self.builder)
+        self._spellings = Spellings(self.builder, self._variates)
+        # For errors: by value, the sampler of JAX's that gave it, or where it is drawn.
+        self._samplers: dict[int, str] = {}
+        self._hidden: dict[int, str] = {}
 
-    def new(self, type_: Any, loops: tuple[Loop, ...] = ()) -> int:
-        self.types.append(type_)
-        self.loops.append(loops)
-        return len(self.types) - 1
-
-    def _constant(self, value: Any, type_: Any) -> int:
-        is_number = not isinstance(value, jax.Array) and np.size(value) == 1
-        name = (np.asarray(value).item(), type_) if is_number else id(value)
-        if name not in self._seen:
-            self._seen[name] = number = self.new(type_)
-            self.constants[number] = value
-            if is_number:
-                self._numbers[number] = np.asarray(value).item()
-        return self._seen[name]
-
-    def _emit(
-        self,
-        kind: str,
-        function: Callable[..., Any],
-        inputs: Any,
-        types: Any,
-        scope: str,
-        steps: Any = (),
-        depth: int | None = None,
-        fan_in: int = 1,
-    ) -> list[Value]:
-        """By default, an operation goes outside all loops in which its operands do not change."""
-        masks = [each for each in inputs if isinstance(each, _Mask)]
-        if masks and (kind not in _RESHAPES or len(inputs) > 1):
-            refuse(
-                self.sites[masks[0].site].name,
-                f"its mask goes into {kind}; a mask must multiply the floats that it keeps",
-            )
-        numbers = tuple(map(_number, inputs))
-        if depth is None:
-            depth = max((len(self.loops[each]) for each in numbers), default=0)
-        loops = self._open[:depth]
-        outputs = tuple(self.new(type_, loops) for type_ in types)
-        for marked in self.keyed, self._noisy, self._unshared:
-            if not marked.isdisjoint(numbers):
-                marked.update(outputs)
-        names = frozenset(steps or [kind])
-        node = Node(kind, function, numbers, outputs, scope, names, loops, fan_in)
-        self.bodies[depth].append(node)
-        return [masks[0]._replace(value=outputs[0])] if masks else list(outputs)
-
-    def inline(self, jaxpr: Any, inputs: Sequence[Value], scope: str) -> list[Value]:
+    def inline(self, jaxpr: Any, inputs: Sequence[int], scope: str) -> list[int]:
         consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        known: dict[Any, Value] = dict(zip(jaxpr.invars, inputs, strict=True))
+        known: dict[Any, int] = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, const in zip(jaxpr.constvars, consts, strict=True):
-            known[variable] = self._constant(const, variable.aval)
+            known[variable] = self.builder.constant(const, variable.aval)
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> int:
             is_literal = isinstance(atom, core.Literal)
-            return self._constant(atom.val, atom.aval) if is_literal else known[atom]
+            return self.builder.constant(atom.val, atom.aval) if is_literal else known[atom]
 
         for equation in jaxpr.eqns:
-            inner = "/".join(filter(None, [scope, str(equation.source_info.name_stack)]))
+            inner = _scope_of(equation, scope)
             results = self._visit(equation, [read(atom) for atom in equation.invars], inner)
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _visit(self, equation: Any, inputs: list[Any], scope: str) -> list[Value]:
-        kind, params = equation.primitive.name, equation.params
+    def _visit(self, equation: Equation, inputs: list[int], scope: str) -> list[int]:
+        builder, kind, params = self.builder, equation.primitive.name, equation.params
         types = [variable.aval for variable in equation.outvars]
-        has_mask = any(isinstance(each, _Mask) for each in inputs)
         if equation.primitive is SITE_MARK:
-            mask = self._new_site(params["name"], 1.0, types[0].shape, self._open)
-            drop = partial(_drop, 1.0, types[0].shape)
-            return self._emit(DROP, drop, (inputs[0], mask.value), types, scope)
+            return [self._mark(params["name"], inputs[0], types[0], scope)]
         if equation.primitive is UNSHARED:
-            fresh = self._emit("copy", _same, inputs, types, scope, depth=len(self._open))
-            self._unshared.update(map(_number, fresh))
+            fresh = builder.emit("copy", same, inputs, types, scope, depth=len(builder.open))
+            builder.unshared.update(fresh)
             return fresh
-        draws = _draws(equation) and any(each in self.keyed for each in inputs)
-        if kind == "jit" and params["name"] == "_bernoulli" and draws:
-            return [
-                self._draw(
-                    inputs[0], inputs[_place_of_keep(params["jaxpr"])], types[0].shape, scope
-                )
-            ]
-        if kind in _CALLS:
-            return self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
-        noisy = not self._noisy.isdisjoint(map(_number, inputs))
-        if kind == "scan" and (noisy or draws) and params["length"]:
+        keyed = [each for each in inputs if each in builder.keyed]
+        if kind in CALLS:
+            results = self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
+            if any(_is_key(builder.types[each]) for each in keyed):
+                name = params.get("name", "")
+                self._samplers.update(dict.fromkeys(results * name.startswith("_"), name[1:]))
+            return results
+        if kind == "scan" and params["length"] and (keyed or builder.noisy.intersection(inputs)):
             return self._loop(equation, inputs, scope)
-        if draws and kind in _RANDOM:
-            refuse(scope, "it is not a mask from jax.random.bernoulli or a dropout layer")
-        if draws:
-            refuse(self._inner_scope(equation, scope), f"it is drawn inside a {kind}")
-        if has_mask and (applied := self._apply(kind, inputs, types[0], scope)) is not None:
-            return [applied]
+        if kind == "cond" and keyed:
+            return self._branches(params["branches"], inputs, scope)
+        outputs = builder.apply(equation, inputs, scope)
+        if keyed and bodies(equation):
+            inner = (each for body in bodies(equation) for each in body.eqns if _draws(each))
+            if drawing := next(inner, None):
+                self._hidden.update(dict.fromkeys(outputs, _scope_of(drawing, scope)))
+        if not outputs or outputs[0] in inputs:
+            return outputs
+        self._variates.follow(equation, inputs, outputs)
+        return [self._spellings.settle(kind, inputs, outputs[0], scope), *outputs[1:]]
 
-        discrete = not has_mask and not any(jnp.issubdtype(t.dtype, jnp.inexact) for t in types)
-        name = (kind, str(params), *inputs) if discrete and not _has_body(equation) else object()
-        if name not in self._seen:
-            function = partial(bind, equation)
-            steps = _steps(equation)
-            names = [each.primitive.name for each in steps]
-            label = "relu" if _is_relu(steps) else kind
-            self._seen[name] = self._emit(
-                label, function, inputs, types, scope, names, fan_in=_fan_in(equation)
-            )
-            self._note_numbers(kind, inputs, self._seen[name])
-        return self._seen[name]
-
-    @staticmethod
-    def _inner_scope(equation: Any, scope: str) -> str:
-        drawing = next(each for each in _inner_equations(equation) if _draws(each))
-        return "/".join(filter(None, [scope, str(drawing.source_info.name_stack)]))
-
-    def _note_numbers(self, kind: str, inputs: list[Any], outputs: list[Any]) -> None:
-        known = all(each in self._numbers for each in inputs)
-        if known and kind in ("broadcast_in_dim", "convert_element_type", "stop_gradient"):
-            self._numbers[outputs[0]] = self._numbers[inputs[0]]
-        elif known and kind in _ARITHMETIC:
-            self._numbers[outputs[0]] = _ARITHMETIC[kind](*map(self._numbers.get, inputs))
-        if kind == "div" and (divisor := self._numbers.get(inputs[1])):
-            self._quotients[outputs[0]] = inputs[0], divisor
-            if inputs[0] in self._dropped:
-                site, scale = self._dropped[inputs[0]]
-                self._check_scale(site, scale / divisor)
-
-    def _check_scale(self, site: int, scale: float) -> None:
-        name, keep, *_ = self.sites[site]
-        if abs(keep - 0.5) > 1e-3 and abs(scale * (1 - keep) - keep) < 1e-5:
-            warnings.warn(
-                f"the mask at {name!r} keeps a share of {keep:g}, but the units are divided by "
-                f"{1 - keep:g}; jax.random.bernoulli takes the chance to keep, not the rate",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def _new_site(
-        self, name: str, keep: float, shape: tuple[int, ...], loops: tuple[Loop, ...]
-    ) -> _Mask:
-        value = self.new(jax.ShapeDtypeStruct(shape, np.float32), loops)
-        self.sites.append(Site(name, keep, shape, value, loops))
-        self._noisy.add(value)
-        return _Mask(len(self.sites) - 1, value, 1.0)
-
-    def _draw(self, key: int, keep: int, shape: tuple[int, ...], scope: str) -> _Mask:
-        if keep not in self._numbers or not 0 < self._numbers[keep] <= 1:
-            refuse(scope, "the probability of a mask must be one Python number in (0, 1]")
-        # The shortest decimal undoes the rounding of a rate such as 0.9 to float32.
-        probability = float(str(np.dtype(self.types[keep].dtype).type(self._numbers[keep])))
-        masks = self._seen.setdefault(("draw", key), {})
-        if shape not in masks:
-            if masks:
-                # Their bits overlap, but in a batch mostly between different examples.
-                warnings.warn(
-                    f"{site_name(scope)!r} draws from the same key as a mask of another shape; "
-                    "the two are measured as independent",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-            masks[shape] = self._new_site(site_name(scope), probability, shape, self.loops[key])
-            if key not in self._unshared:
-                self.keys[masks[shape].value] = key
-        first = self.sites[masks[shape].site]
-        if first.keep != probability:
-            refuse(scope, f"it reuses the key of {first.name!r} for another mask; split the key")
-        return masks[shape]
-
-    def _apply(self, kind: str, inputs: list[Any], type_: Any, scope: str) -> Value | None:
-        """The result of an operation that scales a mask or drops units with it."""
-        if kind == "mul" and not isinstance(inputs[0], _Mask):
-            inputs = inputs[::-1]
-        mask, *others = inputs
-        if not isinstance(mask, _Mask) or any(isinstance(each, _Mask) for each in others):
-            return None
-        if kind == "convert_element_type":
-            return mask if mask.scale == 1 or jnp.issubdtype(type_.dtype, jnp.floating) else None
-        number = kind in ("mul", "div") and self._numbers.get(others[0])
-        if number and self.types[mask.value].shape == type_.shape:
-            return mask._replace(scale=mask.scale * (number if kind == "mul" else 1 / number))
-        selects = kind == "select_n" and len(others) == 2 and self._numbers.get(others[0]) == 0
-        if not (kind == "mul" or selects) or not jnp.issubdtype(type_.dtype, jnp.floating):
-            return None
-        units, divisor = self._quotients.get(others[-1], (others[-1], 1.0))
-        scale = mask.scale * self.sites[mask.site].keep / divisor
-        scale = 1.0 if abs(scale - 1) <= jnp.finfo(type_.dtype).eps else scale
-        function = partial(_drop, scale, type_.shape)
-        (dropped,) = self._emit(DROP, function, (units, mask.value), [type_], scope)
-        assert isinstance(dropped, int)
-        self._dropped[dropped] = mask.site, scale
-        self._check_scale(mask.site, scale)
+    def _mark(self, name: str, units: int, type_: Any, scope: str) -> int:
+        builder = self.builder
+        noise = builder.new(jax.ShapeDtypeStruct(type_.shape, np.float32), builder.open)
+        builder.noisy.add(noise)
+        function = partial(drop, 1.0, type_.shape)
+        (dropped,) = builder.emit(DROP, function, (units, noise), [type_], scope)
+        draw = Draw(noise, noise, noise, type_, name)
+        builder.unshared.add(noise)
+        self._spellings.uses[dropped] = Use(draw, "bernoulli", builder.scalar(1))
         return dropped
 
-    def _loop(self, equation: Any, inputs: list[Value], scope: str) -> list[Value]:
-        body = equation.params["jaxpr"]
+    def _branches(self, branches: Sequence[Any], inputs: list[int], scope: str) -> list[int]:
+        """All are computed, as they would be under `vmap`, and one is selected."""
+        which, *operands = inputs
+        if which in self.builder.numbers:
+            return self.inline(branches[int(self.builder.numbers[which])], operands, scope)
+
+        def select(*options: int) -> int:
+            if len(set(options)) == 1:
+                return options[0]
+            values = which, *options
+            selection = jax.make_jaxpr(jax.lax.select_n)(*(self.builder.types[v] for v in values))
+            return self.inline(selection, values, scope)[0]
+
+        return list(map(select, *(self.inline(branch, operands, scope) for branch in branches)))
+
+    def _loop(self, equation: Equation, inputs: list[int], scope: str) -> list[int]:
+        builder, body = self.builder, equation.params["jaxpr"]
         fixed, carried = scan_layout(equation)
         first_sliced = fixed + carried
-        states = range(fixed, first_sliced)
+        states, marks = range(fixed, first_sliced), (builder.keyed, builder.noisy, builder.varying)
         # What a state holds is learnt from a step: it may never change, or come to hold noise.
-        changing, keyed, noisy = set(states), set[int](), set[int]()
+        known = [set(states), set[int](), set[int](), set[int]()]
         while True:
-            seen = self._seen.copy()
-            loop = Loop(len(self.types), equation.params["length"], equation.params["reverse"])
-            self._open += (loop,)
+            seen, changing = builder.seen.copy(), known[0]
+            loop = Loop(len(builder.types), equation.params["length"], equation.params["reverse"])
+            builder.open += (loop,)
             inner = [
                 self._enter(each, body.in_avals[place], place in changing)
                 if place in changing or place >= first_sliced
                 else each
                 for place, each in enumerate(inputs)
             ]
-            self.keyed.update(_number(inner[place]) for place in keyed)
-            self._noisy.update(_number(inner[place]) for place in noisy)
-            self.bodies.append([])
+            for marked, places in zip(marks, known[1:], strict=True):
+                marked.update(inner[place] for place in places)
+            builder.bodies.append([])
             results = self.inline(body, inner, scope)
             nexts = dict(zip(states, results, strict=False))
-            learnt = (
-                {place for place in changing if nexts[place] != inner[place]},
-                {place for place in changing if _number(nexts[place]) in self.keyed},
-                {place for place in changing if _number(nexts[place]) in self._noisy},
-            )
-            if learnt == (changing, keyed, noisy):
+            learnt = [{place for place in changing if nexts[place] != inner[place]}]
+            learnt += [{place for place in changing if nexts[place] in each} for each in marks]
+            if learnt == known:
                 break
-            changing, keyed, noisy = learnt
-            self._seen, self._open = seen, self._open[:-1]
-            self.bodies.pop()
+            known, builder.seen, builder.open = learnt, seen, builder.open[:-1]
+            builder.bodies.pop()
 
-        depth = len(self._open)
+        depth = len(builder.open)
         # Even what does not change is stacked step by step.
         results = [
-            self._emit("copy", _same, [each], [type_], scope, depth=depth)[0]
+            self._move("copy", same, each, type_, scope, depth)
             for each, type_ in zip(results, body.out_avals, strict=True)
         ]
         carries = []
         for place in sorted(changing):
-            ends = inputs[place], results[place - states.start]
-            if mask := next((each for each in ends if isinstance(each, _Mask)), None):
-                refuse(self.sites[mask.site].name, "its mask is passed from step to step of a scan")
-            values = tuple(map(_number, ends)), (_number(inner[place]),)
+            values = (inputs[place], results[place - states.start]), (inner[place],)
             shift = partial(_earlier, loop.reverse)
-            carries.append(Node(CARRY, shift, *values, scope, frozenset([CARRY]), self._open))
-        nodes, self._open = self.bodies.pop(), self._open[:-1]
-        self.bodies[-1] += carries + nodes
+            carries.append(Node(CARRY, shift, *values, scope, frozenset([CARRY]), builder.open))
+        nodes, builder.open = builder.bodies.pop(), builder.open[:-1]
+        builder.bodies[-1] += carries + nodes
 
-        def leave(place: int, result: Value, type_: Any) -> Value:
+        def leave(place: int, result: int, type_: Any) -> int:
             if place < carried and place + states.start not in changing:
                 return inputs[place + states.start]
-            last = partial(lambda step, array: [array[step]], loop.steps[-1])
-            kind, function = ("index", last) if place < carried else ("stack", _same)
-            return self._emit(kind, function, [result], [type_], scope, depth=depth - 1)[0]
+            last = partial(at_step, loop.steps[-1])
+            kind, function = ("index", last) if place < carried else ("stack", same)
+            return self._move(kind, function, result, type_, scope, depth - 1)
 
         types = (each.aval for each in equation.outvars)
         return list(map(leave, itertools.count(), results, types))
 
-    def _enter(self, value: Value, type_: Any, is_state: bool) -> Value:
+    def _move(
+        self, kind: str, function: Any, value: int, type_: Any, scope: str, depth: int
+    ) -> int:
+        def move(value: int, type_: Any) -> int:
+            return self.builder.emit(kind, function, [value], [type_], scope, depth=depth)[0]
+
+        self._variates.move(value, moved := move(value, type_), move)
+        return moved
+
+    def _enter(self, value: int, type_: Any, is_state: bool) -> int:
         """What a scan's input is at one step. An array's slices, stacked, are that array."""
-        depth = len(self._open) - 1
-        (inner,) = self._emit("index", _same, [value], [type_], "", depth=depth)
-        self.loops[_number(inner)] = self._open
+        builder, depth = self.builder, len(self.builder.open) - 1
+
+        def enter(value: int, type_: Any) -> int:
+            (inner,) = builder.emit("index", same, [value], [type_], "", depth=depth)
+            builder.loops[inner] = builder.open
+            return inner
+
+        inner = enter(value, type_)
         if is_state:
-            self.bodies[depth].pop()  # its node is made once the next state is known
+            builder.bodies[depth].pop()  # its node is made once the next state is known
+        else:
+            self._variates.move(value, inner, enter)
         return inner
 
+    def refuse_randomness(self, nodes: list[Node]) -> NoReturn:
+        """Names the last of the draws that the output still depends on."""
+        builder = self.builder
+        for node in reversed(nodes):
+            made, given = node.outputs[0], builder.keyed.intersection(node.inputs)
+            masks = [self._variates[each] for each in given if each in self._variates]
+            if made in self._hidden:
+                refuse(self._hidden[made], f"it is drawn inside a {node.kind}")
+            if masks and masks[0].law == "mask" and made not in self._variates:
+                refuse(
+                    masks[0].draw.scope,
+                    f"its mask goes into {node.kind}; a mask must multiply the units that it "
+                    "keeps, replace words, or skip a layer",
+                )
+            sampled = made in self._samplers or any(_is_key(builder.types[v]) for v in given)
+            if sampled and given and getattr(self._variates.get(made), "law", "") != "mask":
+                refuse(
+                    node.scope,
+                    f"it draws from {self._samplers.get(made, node.kind)}, and that is neither a "
+                    "mask nor a normal factor on its units, at a rate that all examples share",
+                )
+        raise ValueError("the model's output is a mask")
 
-def _number(value: Value) -> int:
-    return value.value if isinstance(value, _Mask) else value
+    def sites(self, nodes: list[Node]) -> dict[Site, Draw]:
+        """In the order in which they are drawn."""
+        uses: dict[Draw, Use] = {}
+        for use in filter(None, (self._spellings.uses.get(node.outputs[0]) for node in nodes)):
+            keep = self.builder.numbers.get(use.keep)
+            if keep is not None:
+                if use.kind == "gaussian" and use.draw.uniform.dtype != np.float64:
+                    keep = 1 - float(f"{1 - keep:.6g}")  # its deviation was rounded to float32
+                use = use._replace(keep=self.builder.scalar(float(f"{keep:.15g}")))
+            if uses.setdefault(use.draw, use) != use:
+                refuse(use.draw.scope, "it reuses the key of one mask for another; split the key")
+        keys = [draw.key for draw in uses]
+        if shared := next((draw for draw in reversed(uses) if keys.count(draw.key) > 1), None):
+            # Their bits overlap, but in a batch mostly between different examples.
+            warnings.warn(
+                f"{site_name(shared.scope)!r} draws from the same key as a mask of another shape; "
+                "the two are measured as independent",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return {self._site(uses[draw]): draw for draw in sorted(uses, key=lambda each: each.noise)}
+
+    def _site(self, use: Use) -> Site:
+        draw, keep = use.draw, self.builder.numbers.get(use.keep)
+        if keep is not None and not 0 < keep <= 1:
+            refuse(draw.scope, f"it keeps a share of {keep:g}, which must lie in (0, 1]")
+        if len(self.builder.loops[use.keep]) > len(self.builder.loops[draw.noise]):
+            refuse(draw.scope, "it reuses the key of one step at another rate; split the key")
+        return Site(
+            site_name(draw.scope),
+            math.nan if keep is None else keep,
+            draw.uniform.shape,
+            draw.noise,
+            self.builder.loops[draw.noise],
+            use.kind,
+            use.keep if keep is None else None,
+            draw.gain if use.kind == "alpha" else None,
+        )
 
 
-def _same(array: Array) -> list[Array]:
-    return [array]
+def _scope_of(equation: Equation, scope: str) -> str:
+    return "/".join(filter(None, [scope, str(equation.source_info.name_stack)]))
 
 
 def _earlier(reverse: bool, first: Array, later: Array) -> list[Array]:
@@ -390,84 +269,47 @@ def _earlier(reverse: bool, first: Array, later: Array) -> list[Array]:
     return [jnp.concatenate([later[1:], first] if reverse else [first, later[:-1]])]
 
 
-def _place_of_keep(bernoulli: Any) -> int:
-    """Among the inputs of a draw, to which a lifted scan can add constants that it has hoisted."""
-    jaxpr = bernoulli.jaxpr
-    makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
-    variable = next((each.invars[1] for each in jaxpr.eqns if each.primitive.name == "lt"), None)
-    while isinstance(variable, core.Var) and variable in makers and makers[variable].invars:
-        variable = makers[variable].invars[0]
-    return next((place for place, each in enumerate(jaxpr.invars) if each is variable), 1)
-
-
-def _fan_in(equation: Any) -> int:
-    if equation.primitive.name == "dot_general":
-        (summed, _), _ = equation.params["dimension_numbers"]
-        return math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-    if equation.primitive.name == "conv_general_dilated":
-        kernel, layout = equation.invars[1].aval, equation.params["dimension_numbers"].rhs_spec
-        return kernel.size // kernel.shape[layout[0]]
-    return 1
-
-
-def _has_body(equation: Any) -> bool:
-    return next(_inner_equations(equation), None) is not None
-
-
-def _steps(equation: Any) -> list[Any]:
-    if equation.primitive.name != "custom_jvp_call":
-        return [equation]
-    wrappers = {*_CALLS, "custom_jvp_call"}
-    return [each for each in _inner_equations(equation) if each.primitive.name not in wrappers]
-
-
-def _is_relu(steps: list[Any]) -> bool:
-    if [each.primitive.name for each in steps] != ["max"]:
-        return False
-    floor = steps[0].invars[1]
-    return isinstance(floor, core.Literal) and not np.any(floor.val)
-
-
 def flatten(jaxpr: Any, num_weights: int) -> Graph:
     """`jaxpr` takes the weights, the inputs and last a key, and gives one array."""
     flattener = _Flattener()
-    inputs = [flattener.new(type_) for type_ in jaxpr.in_avals]
-    flattener.keyed.add(inputs[-1])
-    (output,) = flattener.inline(jaxpr, inputs, "")
-    if isinstance(output, _Mask):
-        raise ValueError("the model's output is a mask")
+    builder = flattener.builder
+    inputs = [builder.new(type_) for type_ in jaxpr.in_avals]
     weights, examples = inputs[:num_weights], inputs[num_weights:-1]
-    identity = (
-        str(jaxpr),
-        tuple(flattener.sites),
-        tuple(map(_checksum, flattener.constants.values())),
-    )
+    builder.keyed.add(inputs[-1])
+    builder.varying.update(examples)
+    (output,) = flattener.inline(jaxpr, inputs, "")
+    nodes, loops = builder.bodies[0], builder.loops
+    if output in builder.keyed:
+        flattener.refuse_randomness(needed(nodes, [output]))
+    draws = flattener.sites(needed(nodes, [output]))
+    sites = list(draws)
+    identity = str(jaxpr), tuple(sites), tuple(map(_checksum, builder.constants.values()))
     types = [
-        jax.ShapeDtypeStruct((*(loop.length for loop in loops), *type_.shape), type_.dtype)
-        if loops
+        jax.ShapeDtypeStruct((*(loop.length for loop in own), *type_.shape), type_.dtype)
+        if own
         else type_
-        for type_, loops in zip(flattener.types, flattener.loops, strict=True)
+        for type_, own in zip(builder.types, loops, strict=True)
     ]
-    nodes, loops, sites = flattener.bodies[0], flattener.loops, flattener.sites
-    parts = types, loops, flattener.constants, weights, examples
-    graph = Graph(nodes, *parts, sites, output, identity)
-    keyed = [site for site in graph.sites if site.value in flattener.keys]
-    if not any(site.loops for site in keyed):
-        return graph
-    keys = tuple(flattener.keys[site.value] for site in keyed)
-    reading = Node("keys", _same, keys, (-1,), "", frozenset())
-    for site, shape, node in tie_repeats(
-        Graph([*nodes, reading], *parts, [], -1, None), inputs[-1], keyed
-    ):
-        sites[sites.index(site)] = Site(site.name, site.keep, (1, *shape), len(types))
-        nodes = [node._replace(inputs=(len(types),)), *nodes]
-        types.append(jax.ShapeDtypeStruct((1, *shape), np.float32))
-        loops.append(())
+    gains = [site.gain for site in sites if site.gain is not None]
+    constants = builder.constants | {each: np.ones(types[each].shape, np.float32) for each in gains}
+    parts = types, loops, constants, weights, examples
+    keyed = [site for site in sites if draws[site].key not in builder.unshared]
+    if any(site.loops for site in keyed):
+        keys = tuple(draws[site].key for site in keyed)
+        reading = Node("keys", same, keys, (-1,), "", frozenset())
+        for site, shape, node in tie_repeats(
+            Graph([*nodes, reading], *parts, [], -1, None), inputs[-1], keyed
+        ):
+            tied = site._replace(drawn_shape=(1, *shape), value=len(types), loops=())
+            sites[sites.index(site)] = tied
+            nodes = [node._replace(inputs=(len(types),)), *nodes]
+            types.append(jax.ShapeDtypeStruct((1, *shape), np.float32))
+            loops.append(())
     return Graph(nodes, *parts, sites, output, identity)
 
 
 def _checksum(constant: Any) -> object:
     """Of a constant's contents, which a printed jaxpr leaves out."""
-    if is_traced(constant) or jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key):
+    if is_traced(constant) or _is_key(jax.typeof(constant)):
         return object()
     return hashlib.sha1(np.asarray(constant).tobytes(), usedforsecurity=False).digest()

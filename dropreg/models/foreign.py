@@ -38,11 +38,15 @@ class Adapter:
     """A model without its arrays. Each instance is a static argument of its own."""
 
     def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
-        """With dropout on and norms frozen. Masks are drawn by `jax.random.bernoulli`."""
+        """With dropout on and norms frozen. All noise is drawn from the key."""
         raise NotImplementedError
 
     def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
-        """What the framework itself gives without dropout."""
+        """What the framework itself gives without dropout, or None if it cannot turn that off."""
+        raise NotImplementedError
+
+    def trainable(self, variables: Any) -> list[bool]:
+        """Whether the framework would train each leaf."""
         raise NotImplementedError
 
 

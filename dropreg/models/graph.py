@@ -15,6 +15,8 @@ from jax import Array
 
 # The operation that multiplies units by a site's ξ.
 DROP = "dropout"
+# The operation that chooses between a word or layer and its replacement, by whether ξ is 0.
+SWITCH = "switch"
 # A loop's state, from its first value and the one that each step leaves.
 CARRY = "carry"
 
@@ -46,13 +48,28 @@ class Node(NamedTuple):
 
 
 class Site(NamedTuple):
-    """A place where a mask is drawn, at the model's own `keep`. Its ξ is the graph's `value`."""
+    """A place where a mask is drawn, at the model's own `keep`. Its ξ is the graph's `value`.
+
+    Attributes:
+        keep: NaN for a head, which has none, and where `rate` gives it.
+        kind: "bernoulli" or "gaussian" if ξ multiplies the units; "alpha"; or "switch".
+        rate: The value that holds the keep, if that is an array or is learned.
+        gain: For alpha dropout, a constant of ones that `Runner.under` replaces.
+    """
 
     name: str
-    keep: float  # NaN for a head, which has none
+    keep: float
     drawn_shape: tuple[int, ...]
     value: int
     loops: tuple[Loop, ...] = ()
+    kind: str = "bernoulli"
+    rate: int | None = None
+    gain: int | None = None
+
+    @property
+    def drifts(self) -> bool:
+        """Whether the mean of its units under noise is not their value without it."""
+        return self.kind in ("alpha", "switch")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,6 +80,10 @@ class Site(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+def at_step(step: int, array: Array) -> list[Array]:
+    return [array[step]]
 
 
 def needed(nodes: list[Node], wanted: Iterable[int], known: Container[int] = ()) -> list[Node]:
@@ -118,7 +139,8 @@ class Graph:
         fingerprint: object,
     ) -> None:
         self._fingerprint = fingerprint
-        self.nodes, self.types, self.loops = needed(nodes, [output]), types, loops
+        rates = (site.rate for site in sites if site.rate is not None)
+        self.nodes, self.types, self.loops = needed(nodes, [output, *rates]), types, loops
         self.constants, self.weights, self.inputs, self.output = constants, weights, inputs, output
         self.makers = {value: node for node in self.nodes for value in node.outputs}
         self.users: dict[int, list[Node]] = {}
@@ -138,6 +160,10 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash(self._fingerprint)
+
+    @property
+    def has_gains(self) -> bool:
+        return any(site.gain for site in self.sites)
 
     @property
     def longest_loop(self) -> int:

@@ -78,6 +78,9 @@ class KerasModel(Adapter):
         """Copies, since training in Keras gives the memory of its arrays away."""
         return [jax.numpy.array(each.value) for each in self._variables]
 
+    def trainable(self, variables: Any) -> list[bool]:
+        return [each.trainable for each in self._variables]
+
     def _run(self, variables: Any, inputs: Any, key: Array, changes: Any, **options: Any) -> Any:
         values = dict(zip(map(id, self._variables), variables, strict=True))
         for seed, first in self._seeds.items():

@@ -68,6 +68,42 @@ class Linear(MaskedModel):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Connections(Linear):
+    """DropConnect: each weight has a copy of its input, which feeds one output alone."""
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        entries, outputs = self.kernel.shape
+        return [Site("kernel", math.nan, (1, entries // outputs, outputs), 0)]
+
+    @property
+    def pattern(self) -> np.ndarray:
+        """1 at the entries of the kernel that are weights."""
+        entries, outputs = self.kernel.shape
+        return np.tile(np.eye(outputs, dtype=self.dtype), (entries // outputs, 1))
+
+    def held(self, run_length: int = 0) -> int:
+        return len(self.kernel)
+
+    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+        return super().load(jnp.repeat(x, self.kernel.shape[1], 1))
+
+
+def connections(model: MaskedModel) -> Connections:
+    if not isinstance(model, Linear):
+        raise ValueError("noise='dropconnect' is for a Head; a network must mask its own weights")
+    outputs = model.kernel.shape[1]
+    if model.kernel.size * outputs > MAX_JACOBIAN:
+        raise ValueError(
+            f"noise='dropconnect' takes at most {MAX_JACOBIAN:,} weights × outputs; for a larger "
+            "head, give from_flax a function that masks the kernel"
+        )
+    apart = model.kernel[:, :, None] * np.eye(outputs, dtype=model.dtype)[None]
+    return Connections(apart.reshape(-1, outputs), model.bias)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class _LastLayers(Linear):
     """All that follows a network's only site, as one kernel."""
 
@@ -77,13 +113,21 @@ class _LastLayers(Linear):
     def sites(self) -> Sequence[Site]:
         return self.network.sites
 
+    def held(self, run_length: int = 0) -> int:
+        return self.num_logits + len(self.kernel) * bool(structure.connecting(self.network.graph))
+
     def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
         network: Runner = self.network
-        dropped = structure.drops(network.graph)[0].outputs
+        graph = network.graph
+        (dropped,), product = structure.drops(graph)[0].outputs, structure.connecting(graph)
 
         def one(example: list[Array]) -> tuple[Array, Array]:
             known = network.known(network.prepare(example), network.ones())
-            units, output = network.graph.run(known, [*dropped, network.graph.output])
+            units, output = graph.run(known, [dropped, graph.output])
+            if product:  # each weight is a unit together with the input that it meets
+                units *= jax.grad(
+                    lambda weights: graph.run(known | {dropped: weights}, product.outputs)[0].sum()
+                )(units)
             return units.ravel().astype(self.dtype), network.arrange(output)
 
         return network.map_examples(one, x)
@@ -93,7 +137,12 @@ def is_linear(model: MaskedModel) -> bool:
     if not isinstance(model, Runner):
         return True
     small = model.units * model.num_logits <= MAX_JACOBIAN
-    return small and len(model.sites) == 1 and structure.is_deep_linear(model.graph)
+    graph = model.graph
+    return (
+        small
+        and len(model.sites) == 1
+        and structure.is_deep_linear(graph, structure.connecting(graph))
+    )
 
 
 def as_linear(model: MaskedModel) -> Linear:
@@ -103,8 +152,8 @@ def as_linear(model: MaskedModel) -> Linear:
     assert isinstance(model, Runner)
     graph = model.graph
     (value,) = structure.drops(graph)[0].outputs
-    # The map is the same for every example, so zeros can stand for one.
-    frontier = [graph.zeros(each) for each in graph.frontier]
+    # The map is the same for every example, so ones can stand for one.
+    frontier = [graph.zeros(each) + 1 for each in graph.frontier]
     slopes = jacobian(
         lambda shift: model.finish(frontier, model.ones(), {value: shift}),
         graph.zeros(value),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from dropreg.models.graph import DROP, Graph, Node, needed
+from dropreg.models.graph import DROP, SWITCH, Graph, Node, needed
 from dropreg.models.structure import KERNELS, MOVES, drops, is_linear, site_of
 
 _POOLS = {"reduce_sum", "reduce_window_sum"}
@@ -79,7 +79,9 @@ def _onwards(graph: Graph, value: int, path: Path = ()) -> Iterator[tuple[Path, 
     """Where a value is first more than moved, rescaled or pooled, and the way there."""
     for node in graph.users.get(value, ()):
         for operand in (place for place, each in enumerate(node.inputs) if each == value):
-            if node.kind not in _POOLS and not _rescales(graph, Step(node, operand)):
+            shifts = node.kind == "add" and graph.types[node.inputs[1 - operand]].shape == ()
+            shifts &= graph.has_gains  # as alpha dropout does
+            if not shifts and node.kind not in _POOLS and not _rescales(graph, Step(node, operand)):
                 yield path, Step(node, operand)
                 continue
             for step in (Step(node, operand, result) for result in range(len(node.outputs))):
@@ -194,7 +196,12 @@ def readers(graph: Graph) -> list[Link]:
 
 
 def kind_of(graph: Graph, site: int) -> str:
-    """One of "weights", "attention", "residual", "embedding", "input" and "hidden"."""
+    """The `kind` of its `Place`."""
+    if graph.sites[site].kind == "switch":
+        switches = (node for node in graph.noisy_nodes if node.kind == SWITCH)
+        own = next(node for node in switches if site_of(graph, node) == site)
+        is_word = jnp.issubdtype(graph.types[own.outputs[0]].dtype, jnp.integer)
+        return "word" if is_word or _is_fixed(graph, own.inputs[2]) else "layer"
     drop = next(node for node in drops(graph) if site_of(graph, node) == site)
     _, units = _droppings(graph, drop)[0]
     uses = [use for _, use in _onwards(graph, units.end)]
@@ -232,7 +239,7 @@ def tabulable(graph: Graph, most_units: int) -> dict[int, int]:
             node for node in graph.between(site.value, result) if node.outputs[0] in graph.sources
         ]
         linear = graph.sources[result] == {reader.site} and all(is_linear(graph, n) for n in steps)
-        if linear and site.size <= min(most_units, fan_in // 2):
+        if linear and not graph.has_gains and site.size <= min(most_units, fan_in // 2):
             found[result] = reader.site
     return found
 

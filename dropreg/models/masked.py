@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from jax import Array
 from dropreg.core.blocks import map_rows
 from dropreg.core.checks import is_traced, poison
 from dropreg.core.devices import block_entries
+from dropreg.core.noise import Law
 from dropreg.core.objective import Objective
 from dropreg.core.targets import Targets, check_targets, weighted_total
 from dropreg.models.graph import Site
-from dropreg.models.sites import NamedSite, name_sites, places
+from dropreg.models.sites import Keep, NamedSite, name_sites, places, site_laws
 
 # The work of a pass that takes about a millisecond on a CPU.
 LARGE = 2**27
@@ -53,6 +54,18 @@ class MaskedModel:
     @property
     def longest_run(self) -> int:
         raise NotImplementedError
+
+    def own_keeps(self) -> list[Any]:
+        """For each site, a number or an array of its shape."""
+        return [site.keep for site in self.sites]
+
+    def laws(self, keep: Keep, noise: str | None = None) -> tuple[Law, ...]:
+        """Of its sites, which by default have their own keeps and their own kinds of noise."""
+        return site_laws(self.sites, self.own_keeps(), keep, noise, self.dtype)
+
+    def under(self, variances: Sequence[Array]) -> Self:
+        """The model while its sites' ξ have these variances, on which alpha dropout depends."""
+        return self
 
     def held(self, run_length: int = 0) -> int:
         """The entries that `load` makes for each example."""

@@ -17,6 +17,7 @@ from dropreg.core.blocks import map_rows
 from dropreg.core.checks import as_array, is_traced, poison, would_wrap
 from dropreg.core.devices import block_entries
 from dropreg.core.losses import LossLike
+from dropreg.core.names import by_name, name_of
 from dropreg.core.noise import Law
 from dropreg.core.numerics import full_precision
 from dropreg.core.objective import Objective
@@ -25,7 +26,7 @@ from dropreg.models.adapters import Forward, split_model
 from dropreg.models.foreign import Adapter
 from dropreg.models.masked import Bound, unmixed
 from dropreg.models.runner import Runner
-from dropreg.models.sites import Keep, check_masks, given_noises, name_sites, site_laws
+from dropreg.models.sites import Keep, check_masks, given_noises, named_keeps, only
 from dropreg.models.structure import gives_probabilities, is_quantity
 from dropreg.models.tracing import trace
 
@@ -33,7 +34,7 @@ from dropreg.models.tracing import trace
 class DropoutSite(NamedTuple):
     """The model's own `keep` at a site, and the shape of one example's mask."""
 
-    keep: float
+    keep: float | np.ndarray
     shape: tuple[int, ...]
 
 
@@ -51,10 +52,52 @@ class DropoutNet:
     def __repr__(self) -> str:
         return f"<DropoutNet: loss {self.loss!r}>"
 
+    @property
+    def parameters(self) -> Any:
+        """The variables that the model's framework would train, with None in place of the rest."""
+        leaves, structure = jax.tree.flatten(self.variables)
+        parts = zip(leaves, self.forward.trainable(self.variables), strict=True)
+        return jax.tree.unflatten(structure, [leaf if on else None for leaf, on in parts])
+
+    def with_variables(self, variables: Any) -> "DropoutNet":
+        """The same model with other arrays, as in each step of training. It is not traced again.
+
+        It takes all of `variables`, or all of `parameters`, under the same names.
+        """
+        own = by_name(self.variables)
+        given = by_name(variables, own)
+        unknown = [name for name in given if name not in own]
+        missing = [name for name in by_name(self.parameters) if name not in given]
+        if unknown or missing:
+            faults = {"the model has no": unknown, "these lack": missing}
+            raise ValueError(
+                "the variables must be named as in net.variables or net.parameters, but "
+                + " and ".join(f"{text} {names[:4]}" for text, names in faults.items() if names)
+            )
+
+        def chosen(path: Any, leaf: Any) -> Any:
+            new = given.get(name_of(path), leaf)
+            return as_array("variables", new) if hasattr(new, "requires_grad") else new
+
+        return dataclasses.replace(self, variables=jax.tree.map_with_path(chosen, self.variables))
+
+    def shared_sites(self, x: Any) -> tuple[int, ...]:
+        """The places of the sites at which the model draws one mask for a whole batch."""
+        if not self.forward.may_mix:
+            return ()
+        one, more = (
+            trace(self.forward, self.variables, check_examples(x), n).sites for n in (1, 3)
+        )
+        if len(one) != len(more):  # it goes through the rows in Python
+            return ()
+        return tuple(at for at, site in enumerate(one) if site.size == more[at].size)
+
     def sites(self, x: Any) -> dict[str, DropoutSite]:
         """The dropout sites that inputs like `x` pass through, by name, in order."""
-        sites = trace(self.forward, self.variables, check_examples(x), 1).sites
-        return {site.name: DropoutSite(site.keep, site.shape) for site in name_sites(sites)}
+        graph = trace(self.forward, self.variables, check_examples(x), 1)
+        runner = Runner(jax.tree.leaves(self.variables), graph)
+        keeps = named_keeps(graph.sites, runner.own_keeps())
+        return {site.name: DropoutSite(keeps[site.name], site.shape) for site in runner.named_sites}
 
     def logits(
         self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
@@ -78,7 +121,8 @@ class DropoutNet:
     def _outputs(self, x: Any, masks: Any, keep: Keep, activated: bool) -> Array:
         runner, x, objective = bound = self.bind(x)
         given = check_masks(runner.sites, masks or {}, bound.rows, samples=False)
-        laws = site_laws(runner.sites, keep, "bernoulli", runner.dtype) if given else ()
+        laws = runner.laws(keep, "bernoulli") if given else ()
+        laws = only(runner.sites, laws, np.isin(range(len(runner.named_sites)), list(given)))
         return unmixed(*_outputs(objective if activated else None, runner, x, given, laws))
 
     def clean_loss(self, x: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
@@ -125,7 +169,10 @@ class DropoutNet:
             return
         with jax.core.eval_context(), full_precision():
             x = jax.tree.map(lambda leaf: leaf[: 2 if self.forward.may_mix else 1], x)
-            theirs = np.asarray(self.forward.reference(self.variables, x), float)
+            if (theirs := self.forward.reference(self.variables, x)) is None:
+                self.forward.checked.rows = 1
+                return
+            theirs = np.asarray(theirs, float)
             ours = np.asarray(_outputs(None, runner, jax.tree.leaves(x), {}, ())[0])
         if not np.isfinite(theirs).all():
             return  # the route will name the bad input, and the next call is checked
@@ -164,8 +211,8 @@ def from_flax(
     """Makes a model measurable, with its dropout on and its batch norm frozen. It is not changed.
 
     Args:
-        model: A Linen module, an NNX module, or a `function(variables, x, key)` that drops units
-            with `jax.random.bernoulli`. It must return logits, (n, ..., k).
+        model: A Linen module, an NNX module, or a `function(variables, x, key)` that draws its
+            dropout from the key. It must return logits, (n, ..., k).
         variables: For a Linen module or a function.
         loss: "cross_entropy", "squared", "poisson", or a function, as for a `Head`.
         activation: Applied to the logits; by default, what the loss suggests.
@@ -219,7 +266,8 @@ def _outputs(
         loaded, z = runner.load(x)
         if masks:
             noises = runner.split(given_noises(runner.sites, laws, masks, rows))
-            z = runner.change(loaded, jnp.zeros_like(z), noises)[..., 0]
+            under = runner.under([law.variance for law in laws])
+            z = under.change(loaded, jnp.zeros_like(z), noises)[..., 0]
         return jnp.moveaxis(objective.phi.value(z) if objective else z, 1, -1)
 
     rows, mixes = len(x[0]), runner.mixes_examples(x)

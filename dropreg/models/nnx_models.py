@@ -77,3 +77,8 @@ def split(model: nnx.Module) -> tuple[Any, Any]:
     states = [(jax.random.key_data(each.key[...]), each.count[...]) for each in _streams(model)]
     graphdef, state = nnx.split(model)
     return (graphdef, tuple(same_states(states))), state
+
+
+def trainable(state: Any) -> list[bool]:
+    parts = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [isinstance(part, nnx.Param) for part in parts for _ in jax.tree.leaves(part)]

@@ -60,6 +60,11 @@ def tie_repeats(
                 )
         distinct = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         if len(distinct) < steps:
+            if site.rate or site.gain:
+                refuse(
+                    site.name,
+                    "some of its steps share a key, which needs plain dropout at one rate",
+                )
             order = np.array([distinct[key] for key in keys])
             spread = partial(_spread, order, graph.types[site.value].shape)
             node = Node("index", spread, (), (site.value,), "", frozenset(["index"]))

@@ -1,8 +1,9 @@
 """Running a traced network. Its graph takes one example and one mask, and is mapped over both."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
+from dropreg.core.noise import alpha_gain
 from dropreg.core.numerics import matmul
 from dropreg.models import links, structure
 from dropreg.models.graph import Graph, Node, Site
@@ -36,6 +38,7 @@ class Runner(MaskedModel):
     weights: list[Array]
     graph: Graph = dataclasses.field(metadata={"static": True})
     batch: Graph | None = dataclasses.field(default=None, metadata={"static": True})
+    gains: dict[int, Array] = dataclasses.field(default_factory=dict)
     shortest_run = 16
 
     @property
@@ -63,6 +66,28 @@ class Runner(MaskedModel):
     @property
     def work(self) -> int:
         return self.graph.work + _WORK_FOR_A_LOGIT * self.num_logits
+
+    def own_keeps(self) -> list[Any]:
+        graph = self.graph
+
+        def own(site: Site, rate: int) -> Array:
+            (keep,) = graph.run(self.named_weights(), [rate])
+            # A rate may be the same at all steps of the site's inner loops.
+            outer, size = [loop.length for loop in graph.loops[rate]], math.prod(site.drawn_shape)
+            keep = keep.reshape(*outer, 1, size)
+            return jnp.repeat(keep, site.size // keep.size, -2).reshape(site.shape)
+
+        return [site.keep if site.rate is None else own(site, site.rate) for site in self.sites]
+
+    def under(self, variances: Sequence[Array]) -> Self:
+        gains = {
+            site.gain: jnp.broadcast_to(alpha_gain(variance).ravel(), site.size).reshape(
+                self.graph.types[site.gain].shape
+            )
+            for site, variance in zip(self.sites, variances, strict=True)
+            if site.gain
+        }
+        return dataclasses.replace(self, gains=gains)
 
     def held(self, run_length: int = 0) -> int:
         graph, tabulated = self.graph, links.tabulable(self.graph, run_length).items()
@@ -147,7 +172,7 @@ class Runner(MaskedModel):
         known = self.named_weights() | dict(zip(self.graph.frontier, frontier, strict=True))
         for site, multiplier in zip(self.sites, multipliers, strict=True):
             known[site.value] = multiplier.reshape(self.graph.types[site.value].shape)
-        return known
+        return known | self.gains
 
     def arrange(self, output: Array) -> Array:
         """One example's logits, from the layout of the model's output."""

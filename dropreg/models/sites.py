@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +14,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dropreg.core.checks import as_real_array, check_keep, check_name, is_traced
-from dropreg.core.noise import LAWS, Law
+from dropreg.core.noise import LAWS, Bernoulli, Law
 from dropreg.models.graph import Site
 
 Keep = ArrayLike | Mapping[str, ArrayLike] | None
 
+# For a head, masks on its kernel in place of its inputs.
+DROPCONNECT = "dropconnect"
 # A longer scan is one site, as nobody would read a row for each step.
 MAX_NAMED_STEPS = 128
 
@@ -98,23 +100,47 @@ def for_all(names: list[str], keep: Any) -> dict[str, Any]:
     return dict.fromkeys(names, keep)
 
 
-def site_laws(sites: Sequence[Site], keep: Keep, noise: str, dtype: Any) -> tuple[Law, ...]:
+def named_keeps(sites: Sequence[Site], own: Sequence[Any]) -> dict[str, Any]:
+    """From a keep for each site to one for each name, as a number if its units share it."""
+
+    def part(site: NamedSite) -> Any:
+        keep = own[site.site]
+        if isinstance(keep, float):
+            return keep
+        keep = keep if site.step is None or not keep.ndim else keep[site.step]
+        if is_traced(keep):
+            return keep
+        # The shortest decimals undo the rounding of rates such as 0.9 to float32.
+        values, places = np.unique(keep, return_inverse=True)
+        values = values.astype(str).astype(float)
+        return values.item() if len(values) == 1 else values[places].reshape(keep.shape)
+
+    return {site.name: part(site) for site in name_sites(tuple(sites))}
+
+
+def site_laws(
+    sites: Sequence[Site], own: Sequence[Any], keep: Keep, noise: str | None, dtype: Any
+) -> tuple[Law, ...]:
     """Each site's law, whose keep is a scalar or has the shape of its mask."""
-    check_name("noise", noise, LAWS)
-    named = name_sites(tuple(sites))
-    keeps: dict[str, Any] = {site.name: site.keep for site in named}
+    if noise is not None:
+        check_name("noise", noise, [*LAWS, DROPCONNECT])
+    named, keeps = name_sites(tuple(sites)), named_keeps(sites, own)
     names = list(keeps)
+
+    def drops(name: str) -> bool:
+        return is_traced(keeps[name]) or not np.all(np.equal(keeps[name], 1))
+
     if keep is None:
-        if math.isnan(sites[0].keep):
+        if sites[0].rate is None and math.isnan(sites[0].keep):
             raise TypeError("a Head has no rate of its own; pass keep=")
-        if set(keeps.values()) == {1}:
+        if not any(map(drops, names)):
             raise ValueError(
                 f"the model has no dropout: its rate is 0 at {', '.join(names)}; pass keep="
             )
     elif isinstance(keep, Mapping):
         keeps |= select_sites(keep, names)
     else:
-        keeps |= for_all([name for name in names if keeps[name] < 1] or names, keep)
+        keeps |= for_all(list(filter(drops, names)) or names, keep)
 
     def checked(site: NamedSite) -> Any:
         keep = check_keep(keeps[site.name])
@@ -137,9 +163,29 @@ def site_laws(sites: Sequence[Site], keep: Keep, noise: str, dtype: Any) -> tupl
             parts = [xp.broadcast_to(xp.asarray(part, dtype), steps[0].shape) for part in parts]
             return xp.broadcast_to(parts[0] if alike else xp.stack(parts), site.shape)
 
-        return LAWS[noise](joined(parts), joined([1 - part for part in parts]))
+        kind = LAWS.get(noise or site.kind, Bernoulli)
+        if site.kind == "switch" and kind is not Bernoulli:
+            if dropping := next((step.name for step in steps if drops(step.name)), None):
+                raise ValueError(
+                    f"{dropping!r} replaces words or skips a layer, which has no {noise} form; "
+                    "give that site a keep of 1"
+                )
+            kind = Bernoulli
+        return kind(joined(parts), joined([1 - part for part in parts]))
 
     return tuple(map(law, sites, places(sites)))
+
+
+def only(sites: Sequence[Site], laws: Sequence[Law], on: np.ndarray) -> tuple[Law, ...]:
+    """With noise at these named sites alone. The laws' shapes do not depend on which."""
+
+    def part(law: Law, site: Site, places: np.ndarray) -> Law:
+        acts = on[places].reshape(-1, *[1] * len(site.shape[1:]))
+        acts = np.broadcast_to(acts, site.shape) if len(places) > 1 else acts.item()
+        numbers: Any = jnp if is_traced(law.keep) else np
+        return jax.tree.map(partial(numbers.where, acts), law, law.off())
+
+    return tuple(map(part, laws, sites, places(sites)))
 
 
 def check_masks(

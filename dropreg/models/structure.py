@@ -55,7 +55,9 @@ def false_derivative(graph: Graph) -> Node | None:
         if node.kind == "reduce_max" or maxima.issuperset(graph.sources.keys() & node.inputs):
             maxima.update(node.outputs)
         elif node.kind in ("stop_gradient", "custom_vjp_call"):
-            return node
+            sites = (graph.sites[index] for index in graph.sources[node.outputs[0]])
+            if any(site.kind != "switch" for site in sites):
+                return node
     return None
 
 
@@ -73,18 +75,32 @@ def tied_sites(graph: Graph) -> list[str]:
     sizes: dict[int, list[int]] = {}
     for node in drops(graph):
         sizes.setdefault(site_of(graph, node), []).append(graph.size(node.outputs[0]))
-    return [site.name for index, site in enumerate(graph.sites) if sizes[index] != [site.size]]
+    return [site.name for at, site in enumerate(graph.sites) if sizes.get(at) != [site.size]]
 
 
-def is_deep_linear(graph: Graph) -> bool:
+def connecting(graph: Graph) -> Node | None:
+    """Under DropConnect, the one product of the dropped weights with one vector of inputs."""
+    if not drops(graph) or (weights := drops(graph)[0].inputs[0]) in graph.varying:
+        return None
+    product = next((node for node in graph.noisy_nodes if node.kind not in MOVES | {DROP}), None)
+    if product is None or product.kind != "dot_general" or not scales(graph, product):
+        return None
+    dropped, inputs = sorted(product.inputs, key=lambda value: value not in graph.sources)
+    path = graph.between(drops(graph)[0].outputs[0], dropped)
+    alone = all(len(graph.users[node.inputs[0]]) == 1 for node in path)
+    alone &= len(graph.users[dropped]) == 1 and graph.size(dropped) == graph.size(weights)
+    return product if alone and graph.size(inputs) == product.fan_in else None
+
+
+def is_deep_linear(graph: Graph, exempt: Node | None = None) -> bool:
     """Whether all after the first site is linear, alike for every example, with untied masks."""
 
     def fixed(node: Node) -> bool:
         factors = [value for value in node.inputs if value not in graph.sources]
-        return not scales(graph, node) or graph.varying.isdisjoint(factors)
+        return node is exempt or not scales(graph, node) or graph.varying.isdisjoint(factors)
 
     linear = all(is_linear(graph, node) and fixed(node) for node in graph.noisy_nodes)
-    return linear and not tied_sites(graph)
+    return linear and not tied_sites(graph) and not graph.has_gains
 
 
 def gives_probabilities(graph: Graph) -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import pickle
 import random
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +20,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
+from dropreg.models.layer_drop import ON_THE_HOST, Coins
 from dropreg.models.marks import site_scope
 from dropreg.models.torch_recurrent import CELLS, Cell, recur
 
@@ -28,7 +31,11 @@ import torchax  # noqa: E402
 torch.backends.mha.set_fastpath_enabled(_fast_attention)
 
 
-_DROPOUTS = functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d
+_DROPOUTS = {getattr(functional, name) for name in dir(functional) if "dropout" in name}
+_SAMPLERS: dict[Any, Any] = {
+    **dict.fromkeys([torch.rand, torch.rand_like], jax.random.uniform),
+    **dict.fromkeys([torch.randn, torch.randn_like], jax.random.normal),
+}
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
@@ -50,8 +57,9 @@ def _as_tensor(array: Any) -> torch.Tensor:
 class _Environment(torchax.tensor.Environment):
     """Draws masks as `flatten` knows them, each under the path of the module that asks for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, coins: Coins) -> None:
         super().__init__()
+        self.coins = coins
         self.modules: list[tuple[str, nn.Module]] = []
         attend = self._ops[functional.scaled_dot_product_attention].func
         overrides = {
@@ -59,10 +67,32 @@ class _Environment(torchax.tensor.Environment):
             functional.scaled_dot_product_attention: partial(self._attend, attend),
             torch.ops.aten.native_dropout.default: self._dropout_with_mask,
             torch.ops.aten.bernoulli_.float: self._fill,
+            torch.ops.aten.bernoulli_.Tensor: self._fill,
+            torch.ops.aten.normal_.default: self._fill_normal,
+            torch.ops.aten.uniform_.default: self._fill_uniform,
+            torch.ops.aten.floor_.default: lambda tensor: tensor.apply_jax_(jnp.floor),
         }
         overrides |= {getattr(torch, name): partial(self._recur, CELLS[name]) for name in CELLS}
         for operation, function in overrides.items():
             self.override_op_definition(operation, function)
+
+    def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """What a model draws on the CPU is drawn from the key too."""
+        options = kwargs or {}
+        if func in (torch.bernoulli, torch.Tensor.bernoulli):
+            like, keep = self.t2j_iso((args[0], options.get("p", args[-1])))
+            return self.j2t_iso(self._mask(keep, like).astype(like.dtype))
+        if func is torch._is_all_true:  # a distribution checks its arguments, which a trace cannot
+            return True
+        if func not in _SAMPLERS:
+            self.coins.note(func)
+            return super().dispatch(func, types, args, kwargs)
+        first = options["size"] if "size" in options else args[0]
+        shape = tuple(getattr(first, "shape", args if isinstance(first, int) else first))
+        if func is torch.rand and shape in ((), (1,)) and options.get("device") is None:
+            return self.coins.toss()
+        with site_scope(self.modules[-1][0]):
+            return self.j2t_iso(_SAMPLERS[func](self.get_and_rotate_prng_key(), shape))
 
     def t2j_iso(self, tensors: Any) -> Any:
         """A tensor that the model makes on the CPU is a constant."""
@@ -73,9 +103,9 @@ class _Environment(torchax.tensor.Environment):
 
         return super().t2j_iso(pytree.tree_map_only(torch.Tensor, wrap, tensors))
 
-    def _mask(self, keep: float, like: Array) -> Array:
+    def _mask(self, keep: Any, like: Array) -> Array:
         name = self.modules[-1][0]
-        if not 0 < keep <= 1:
+        if isinstance(keep, float) and not 0 < keep <= 1:
             raise ValueError(f"the rate of {name} must lie in [0, 1), got {1 - keep}")
         with site_scope(name):  # which hides the scopes of torchax
             return jax.random.bernoulli(self.get_and_rotate_prng_key(), keep, like.shape)
@@ -122,32 +152,62 @@ class _Environment(torchax.tensor.Environment):
         x, *lasts = recur(cell, drop, swap(x), tuple(first), weights, biased, 1 + both_ways)
         return self.j2t_iso((swap(x), *lasts))
 
-    def _fill(self, tensor: Any, p: float = 0.5, **_: Any) -> Any:
+    def _fill(self, tensor: Any, p: Any = 0.5, **_: Any) -> Any:
         """Every other kind of dropout comes down to this."""
-        return tensor.apply_jax_(lambda like: self._mask(p, like).astype(like.dtype))
+        return tensor.apply_jax_(lambda like: self._mask(self.t2j_iso(p), like).astype(like.dtype))
+
+    def _fill_from(self, sampler: Any, tensor: Any, start: float, scale: float) -> Any:
+        with site_scope(self.modules[-1][0]):
+            noise = sampler(self.get_and_rotate_prng_key(), tuple(tensor.shape))
+        return tensor.apply_jax_(lambda like: (start + scale * noise).astype(like.dtype))
+
+    def _fill_normal(self, tensor: Any, mean: float = 0, std: float = 1, **_: Any) -> Any:
+        return self._fill_from(jax.random.normal, tensor, mean, std)
+
+    def _fill_uniform(self, tensor: Any, low: float = 0, high: float = 1, **_: Any) -> Any:
+        return self._fill_from(jax.random.uniform, tensor, low, high - low)
+
+    def _skipped(self, rate: float, given: Any, output: Any) -> Any:
+        """A module that is skipped passes on its first argument."""
+        first, *rest = output if isinstance(output, tuple) else [output]
+        if not all(isinstance(each, torch.Tensor) for each in (given, first)):
+            raise ValueError(ON_THE_HOST)
+        with site_scope(f"{self.modules[-1][0]}.layerdrop"):
+            kept = jax.random.bernoulli(self.get_and_rotate_prng_key(), 1 - rate)
+        first = self.j2t_iso(jnp.where(kept, *self.t2j_iso((first, given))))
+        return (first, *rest) if isinstance(output, tuple) else first
 
     @contextlib.contextmanager
     def following(self, module: nn.Module) -> Iterator[None]:
-        scopes: list[contextlib.AbstractContextManager[Any]] = []
+        calls: list[tuple[contextlib.AbstractContextManager[Any], float]] = []
 
         def enter(name: str, each: nn.Module, _: Any) -> None:
             self.modules.append((name, each))
-            scopes.append(site_scope(name))
-            scopes[-1].__enter__()
+            calls.append((site_scope(name), self.coins.enter()))
+            calls[-1][0].__enter__()
 
-        def leave(*_: Any) -> None:
+        def leave(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+            scope, rate = calls.pop()
+            if rate and output is not None:
+                output = self._skipped(rate, next(iter((*args, *kwargs.values()))), output)
+                self.coins.depth -= 1
             self.modules.pop()
-            scopes.pop().__exit__(None, None, None)
+            scope.__exit__(None, None, None)
+            return output
 
         for name, each in module.named_modules():
             each.register_forward_pre_hook(partial(enter, name), prepend=True)
-            each.register_forward_hook(leave, always_call=True)
+            each.register_forward_hook(leave, with_kwargs=True, always_call=True)
         fast = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             with self, torch.no_grad(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Explicitly requested dtype .*int64")
                 yield
+        except torchax.tensor.OperatorNotFound as error:
+            raise ValueError(
+                f"cannot measure the model, as torchax cannot translate it: {error}"
+            ) from error
         finally:
             torch.backends.mha.set_fastpath_enabled(fast)
 
@@ -161,8 +221,23 @@ class _WithoutDropout(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _random_states() -> Any:
-    return torch.get_rng_state().tolist(), random.getstate(), str(np.random.get_state())
+@contextlib.contextmanager
+def _no_draws_on_the_host() -> Iterator[None]:
+    """A model may keep a generator anywhere, so all that exist are watched."""
+    kinds = random.Random, np.random.BitGenerator
+    generators = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+
+    def states() -> Any:
+        return torch.get_rng_state().tolist(), [
+            each.getstate() if isinstance(each, random.Random) else pickle.dumps(each.state)
+            for each in generators
+            if not isinstance(each, random.SystemRandom)
+        ]
+
+    before = states()
+    yield
+    if states() != before:
+        raise ValueError(ON_THE_HOST)
 
 
 def _twin(module: nn.Module) -> nn.Module:
@@ -189,8 +264,31 @@ class TorchModule(Adapter):
         named = [*self._module.named_parameters(), *self._module.named_buffers()]
         return {name: _as_array(tensor) for name, tensor in named}
 
+    def trainable(self, variables: Any) -> list[bool]:
+        learned = {name for name, each in self._module.named_parameters() if each.requires_grad}
+        return [name in learned for name in sorted(variables)]
+
     def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
-        module, environment = _twin(self._module), _Environment()
+        def run(coins: Coins) -> Any:
+            module, environment = self._prepared(mode), _Environment(coins)
+            with (
+                _no_draws_on_the_host(),
+                environment.override_property(prng=key),
+                environment.following(module),
+            ):
+                tensors, given = environment.j2t_iso((variables, inputs))
+                return environment.t2j_iso(self._select(_call(module, tensors, given, options)))
+
+        never, always = Coins(False), Coins(True)
+        output = run(never)
+        if never.any:
+            run(always)
+        if never.rate or (never.any and never.others != always.others):
+            raise ValueError(ON_THE_HOST)
+        return output
+
+    def _prepared(self, mode: Mode) -> nn.Module:
+        module = _twin(self._module)
         if mode.forced:
             module.train()
         for each in module.modules():
@@ -200,20 +298,11 @@ class TorchModule(Adapter):
                 each.p = each.p or NO_RATE
             elif isinstance(each, nn.MultiheadAttention):
                 each.dropout = each.dropout or NO_RATE
-        before = _random_states()
-        with environment.override_property(prng=key), environment.following(module):
-            tensors, inputs = environment.j2t_iso((variables, inputs))
-            output = environment.t2j_iso(self._select(_call(module, tensors, inputs, options)))
-        if _random_states() != before:
-            raise ValueError(
-                "cannot measure the model's randomness: it draws numbers on the host, as LayerDrop "
-                "does, and those are not masks on its tensors"
-            )
-        return output
+        return module
 
     def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
         # In the types that JAX computes with, as NumPy's float64 would not meet float32 weights.
         inputs = jax.tree.map(jnp.asarray, inputs)
-        with torch.no_grad(), _WithoutDropout():
+        with torch.no_grad(), _WithoutDropout(), torch.random.fork_rng([]):
             tensors, inputs = jax.tree.map(_as_tensor, (variables, inputs))
             return self._select(_call(_twin(self._module).eval(), tensors, inputs, options)).numpy()

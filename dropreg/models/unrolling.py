@@ -8,16 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from dropreg.models.graph import CARRY, Graph, Loop, Node, Site, by_loop
+from dropreg.models.graph import CARRY, Graph, Loop, Node, Site, at_step, by_loop
 from dropreg.models.sites import MAX_NAMED_STEPS, name_sites
 
 
 def has_short_loops(graph: Graph) -> bool:
     return 0 < graph.longest_loop <= MAX_NAMED_STEPS
-
-
-def _index(step: int, array: Array) -> list[Array]:
-    return [array[step]]
 
 
 class _Unroller:
@@ -62,7 +58,7 @@ class _Unroller:
             for value in (value for value in sorted(read) if loop in self.graph.loops[value]):
                 inner[value] = copy = self.new(value, depth + 1)
                 if value not in self.masks:
-                    self._move("index", partial(_index, step), [names[value]], copy)
+                    self._move("index", partial(at_step, step), [names[value]], copy)
                 elif self.graph.loops[value][-1] == loop:
                     self.copies[value, place * loop.length + step] = copy
             self.write(nodes, inner, depth + 1, place * loop.length + step)

@@ -26,6 +26,10 @@ OFF = {
     "unit_norm": 0.0,
     "gamma": 0.0,
 }
+PENALTIES = (
+    *("exact", "gaussian", "taylor"),
+    *("explicit", "explicit+implicit", "matched_l2", "weighted_l2"),
+)
 _TINY_NORM = 1e-7
 
 
@@ -47,8 +51,9 @@ class Regularizer:
             to the hidden layers, or to the only layer.
         unit_norm: Sets that norm to 1, on the same layers.
         gamma: The weight of a joint autoencoder's mean squared reconstruction error.
-        penalty: "exact", "gaussian" or "taylor": draw no masks, and add that dropout penalty to
-            the loss in their place.
+        penalty: Drop no units, and add this to the loss instead. "exact", "gaussian" and
+            "taylor" are those routes, the last one tempered. "explicit", "explicit+implicit",
+            "matched_l2" and "weighted_l2" are the terms in `substitutes`, from each batch.
     """
 
     l1: PerLayer = None
@@ -63,7 +68,7 @@ class Regularizer:
 
     def __post_init__(self) -> None:
         if self.penalty is not None:
-            check_name("penalty", self.penalty, ("exact", "gaussian", "taylor"))
+            check_name("penalty", self.penalty, PENALTIES)
         for field, setting in self._numbers().items():
             by_layer = isinstance(setting, Mapping) and field not in ("input_keep", "gamma")
             for value in setting.values() if by_layer else [setting]:

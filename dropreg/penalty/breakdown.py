@@ -62,6 +62,14 @@ def _rate(keep: float | np.ndarray) -> str:
     return f"{low:g}" if low == high else f"{low:.2g}–{high:.2g}"
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    """A table's lines, with names on the left. Rows may be shorter than the first."""
+    widths = [max(len(row[at]) for row in rows if row[at:]) for at in range(len(rows[0]))]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    ]
+
+
 def _common(words: list[str]) -> str:
     return words[0] if len(set(words)) == 1 else "several"
 
@@ -153,13 +161,8 @@ class Breakdown:
             ["interaction", "", f"{self.interaction:.4g}", f"{self.interaction_stderr:.1g}"]
         )
         rows.append(["all", "", *cells(self.total)])
-        widths = [max(len(row[at]) for row in rows if row[at:]) for at in range(len(rows[0]))]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in rows
-        ]
         unmatched = any(place.match == NO_MATCH for place in self.places.values())
-        return "\n".join(lines + [_WHY_NO_MATCH] * unmatched)
+        return "\n".join(aligned(rows) + [_WHY_NO_MATCH] * unmatched)
 
     def figure(self) -> "Figure":
         """A bar for each site; save it with `.savefig(path)`."""
@@ -193,6 +196,7 @@ class Breakdown:
         left.set_xlabel("added to the loss")
         right.barh(rows, np.nan_to_num(strength), color="#a1d99b")
         right.locator_params(axis="x", nbins=4)
+        right.xaxis.set_major_formatter("{x:.2g}")
         right.set_xlabel("matching L2 strength λ")
         # One site of a large model can dwarf all the others.
         for axes, values in (left, np.r_[penalty, second_order, l2]), (right, strength):
@@ -201,6 +205,7 @@ class Breakdown:
                 axes.set_xscale(
                     "symlog", linthresh=10 ** np.floor(np.log10(np.quantile(sizes, 0.2)))
                 )
+                axes.autoscale(axis="x")
                 axes.set_xlabel(axes.get_xlabel() + " (log scale)")
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return figure

@@ -37,7 +37,7 @@ def exact(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
 ) -> Array:
     """The penalty, exact up to rounding.
 
@@ -55,7 +55,8 @@ def exact(
             mapping from sites to either. A network's own rates are the default.
         weights: One for each example, or for each position. The result is the weighted mean over
             those entries. Without them, it is the mean over examples of the sum over positions.
-        noise: "bernoulli", or "gaussian" for multipliers N(1, (1 − keep)/keep).
+        noise: In place of the model's own: "bernoulli"; "gaussian", for multipliers
+            N(1, (1 − keep)/keep); or for a head "dropconnect", which drops its weights.
 
     >>> from dropreg import Head
     >>> head = Head(jnp.array([[1.0], [2.0]]))
@@ -74,7 +75,7 @@ def taylor(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     hessian: str = "full",
     key: Array | None = None,
     num_probes: int = 16,
@@ -110,7 +111,7 @@ def taylor_by_site(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     hessian: str = "full",
     key: Array | None = None,
     num_probes: int = 16,
@@ -156,7 +157,7 @@ def gaussian(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     num_points: int = MAX_POINTS,
 ) -> Array:
     """The central-limit approximation: the penalty if the logits were normal.
@@ -197,7 +198,7 @@ def bounds(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
 ) -> Bounds:
     """A proven interval around the penalty, for every built-in head at any width.
 
@@ -227,7 +228,7 @@ def published_eq19(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
 ) -> Array:
     """The term mean ‖½φ″(μ)s²‖² that Soumare et al. (2021, eq. 19) publish as an upper bound.
 

@@ -13,6 +13,7 @@ from dropreg.core import progress as reporting
 from dropreg.core.checks import check_key
 from dropreg.core.estimate import Estimate
 from dropreg.models import links
+from dropreg.models.linear import Connections
 from dropreg.models.sites import Keep, NamedSite
 from dropreg.penalty.breakdown import NO_MATCH, Breakdown, LayerPenalty, Place
 from dropreg.penalty.sampled import Budget, warn_unless
@@ -54,7 +55,10 @@ def _blocks(named: list[NamedSite]) -> list[str]:
 def _places(case: Case) -> list[Place]:
     named = case.model.named_sites
     if case.is_head:
-        return [Place(named[0].name, "input", "reader", 0)]
+        role = (
+            ("weights", "dropped") if isinstance(case.model, Connections) else ("input", "reader")
+        )
+        return [Place(named[0].name, *role, 0)]
     graph = case.runner.graph
     kinds = [links.kind_of(graph, index) for index in range(len(graph.sites))]
 
@@ -84,7 +88,7 @@ def _penalties(case: Case, key: Array, budget: Budget) -> list[Estimate]:
     total = sample(keys[-1], np.ones(sites, bool), tolerance)
     if sites == 1:
         return [total, total]
-    sampled = case.model.is_large and not choose(case, num_samples)
+    sampled = case.model.is_large and not (choose(case, num_samples) or case.runner.graph.has_gains)
     if sampled and not has_unseen_outcomes(case, int(total.num_samples) * len(case)):
         alone = each_site_alone(case, keys[0], int(total.num_samples) // _MASKS_FOR_ONE_AT_A_SITE)
         if not all(np.isfinite(each.mean) for each in alone):
@@ -107,7 +111,7 @@ def by_layer(
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     num_samples: int | None = None,
     rtol: float | None = None,
     progress: bool | None = None,

@@ -41,7 +41,7 @@ def mc_dropout(
     x: Any,
     *,
     keep: Keep = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     num_samples: int = 100,
     progress: bool | None = None,
 ) -> DropoutPrediction:

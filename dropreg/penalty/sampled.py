@@ -83,7 +83,7 @@ def monte_carlo(
     num_samples: int | None = None,
     rtol: ArrayLike | None = None,
     atol: ArrayLike | None = None,
-    noise: str = "bernoulli",
+    noise: str | None = None,
     variance_reduction: bool = True,
     masks: str | Mapping[str, ArrayLike] = "independent",
     mesh: Mesh | None = None,
@@ -120,7 +120,7 @@ def monte_carlo(
     key, question = check_key(key), Question(head, x, y, keep, noise, weights)
     if isinstance(masks, Mapping):
         options = num_samples, rtol, atol, mesh
-        if noise != "bernoulli" or y is None or any(each is not None for each in options):
+        if noise == "gaussian" or y is None or any(each is not None for each in options):
             raise ValueError("given masks take no num_samples, rtol, atol, noise, mesh or batches")
         estimate = _average_given(check_case(*question), masks)
         warn_unless(estimate.converged, "the mean over these masks", "give more of them")
@@ -185,6 +185,8 @@ def _average_given(case: Case, masks: Mapping[str, ArrayLike]) -> Estimate:
         law = site.of(case.noise)
         if index not in given and (is_traced(law.drop) or law.drop.any()):
             raise ValueError(f"masks lacks the site {site.name!r}; give it masks, or a keep of 1")
+    if any(law.normal and law.drop.any() for law in case.noise):
+        raise ValueError("the model's noise is Gaussian; to drop its units, pass noise='bernoulli'")
     counts = {len(mask) for mask in given.values()}
     if len(counts) != 1 or min(counts) < 2:
         raise ValueError(f"all masks need the same number of samples, at least 2; got {counts}")

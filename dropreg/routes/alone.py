@@ -193,7 +193,7 @@ def _runs(case: Case, key: Array, counts: np.ndarray, length: int) -> Iterator[t
     shapes = {
         site.shape: np.ones((length, *site.shape), case.model.dtype) for site in case.model.sites
     }
-    ones = [jax.device_put(shapes)[site.shape] for site in case.model.sites]
+    ones = list(map(jax.device_put(shapes).get, (site.shape for site in case.model.sites)))
     for row in np.flatnonzero(counts.any(1)).tolist():
         study = _study(case, row)
         example = study.example.replace(model=case.model)

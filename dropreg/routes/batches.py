@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from dropreg.routes.case import Case
 from dropreg.routes.entry import Model, check_case
 from dropreg.routes.padding import Padder
 
-Result = TypeVar("Result")
 _BATCHES = "without y, x must be an iterable of batches, each (x, y) or (x, y, weights)"
 
 
@@ -29,7 +28,7 @@ class Question(NamedTuple):
     x: Any
     y: Any
     keep: Keep
-    noise: str
+    noise: str | None
     weights: Any
 
     @property
@@ -136,7 +135,7 @@ def _mean(total: Any, weight: float, name: str = "") -> Any:
     return type(total)(**means)
 
 
-def measure(
+def measure[Result](
     route: Callable[[Case, Any], Result],
     question: Question,
     key: Array | None = None,

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import chex
@@ -16,15 +15,14 @@ from jax.sharding import Mesh
 from dropreg.core.blocks import map_rows
 from dropreg.core.checks import poison
 from dropreg.core.devices import block_entries
-from dropreg.core.noise import Law
+from dropreg.core.noise import Law, alpha_gain, in_a_row
 from dropreg.core.numerics import matmul
 from dropreg.core.objective import Objective
 from dropreg.core.targets import weighted_total
-from dropreg.models.graph import Site
 from dropreg.models.linear import Linear, as_linear, is_linear
 from dropreg.models.masked import MaskedModel
 from dropreg.models.runner import Runner
-from dropreg.models.sites import places
+from dropreg.models.sites import only
 from dropreg.models.unrolling import has_short_loops, unrolled
 
 
@@ -116,31 +114,51 @@ class Case:
     def losses(self, z: Array) -> Array:
         return self.total(self.objective.value(z, self.y))
 
+    def positions_as_rows(self) -> "Case":
+        """For work on the logits alone, which is far quicker with the outputs on the last axis."""
+        y, clean = (
+            jnp.moveaxis(each, 1, -1).reshape(-1, each.shape[1]) for each in (self.y, self.clean)
+        )
+        return self.replace(x=None, y=y, weights=self.weights.ravel(), clean=clean)
+
     def outputs(self, z: Array) -> Array:
         return self.objective.phi.value(z)
 
     def change(self, noises: list[Array]) -> Array:
         """The logits' change, (n, k, *positions, samples), under laid-out ξ − 1."""
-        return self.model.change(self.x, self.clean, noises)
+        return self.model.under([law.variance for law in self.noise]).change(
+            self.x, self.clean, noises
+        )
+
+    def logits(self, noises: list[Array]) -> Array:
+        """In one pass over all rows, under each site's ξ − 1, (n, entries)."""
+        if self.is_head:
+            case = self.load()
+            return case.clean + matmul(case.x * noises[0], self.kernel)
+        runner = self.runner.under([law.variance for law in self.noise])
+        multipliers = [1 + noise for noise in noises]
+        return jax.vmap(lambda x, own: runner.finish(runner.prepare(x), own))(self.x, multipliers)
+
+    @property
+    def effective(self) -> "Case":
+        """For formulas that run the model without alpha dropout's gain, which shrinks its noise."""
+
+        def shrunk(law: Law) -> Law:
+            drop = law.drop * alpha_gain(law.variance) ** 2
+            return type(law)(law.keep / (law.keep + drop), drop / (law.keep + drop))
+
+        parts = zip(self.model.sites, self.noise, strict=True)
+        return self.replace(noise=tuple(shrunk(law) if site.gain else law for site, law in parts))
 
     @property
     def by_unit(self) -> Law:
         """The law of all units in a row, (units,)."""
-        laws = (
-            law.over(site.shape) for site, law in zip(self.model.sites, self.noise, strict=True)
-        )
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *laws)
+        parts = zip(self.model.sites, self.noise, strict=True)
+        return in_a_row([law.over(site.shape) for site, law in parts])
 
     def only(self, on: np.ndarray) -> "Case":
-        """With noise at these named sites alone. The laws' shapes do not depend on which."""
-
-        def law(site: Site, law: Law, places: np.ndarray) -> Law:
-            acts = on[places].reshape(-1, *[1] * len(site.shape[1:]))
-            acts = np.broadcast_to(acts, site.shape) if len(places) > 1 else acts.item()
-            return jax.tree.map(partial(np.where, acts), law, law.off())
-
-        sites = self.model.sites
-        return self.replace(noise=tuple(map(law, sites, self.noise, places(sites))))
+        """With noise at these named sites alone."""
+        return self.replace(noise=only(self.model.sites, self.noise, on))
 
     def as_linear(self) -> "Case":
         """Before loading: a network whose logits are linear in one mask becomes a kernel."""

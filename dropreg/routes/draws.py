@@ -50,11 +50,11 @@ class Runs:
         """
         model = self.case.model
         theta = jnp.where(laws[:, None] > 0, tilts.theta[jnp.arange(len(laws)), laws - 1], 0)
-        by_unit = self.case.by_unit.map(jnp.atleast_2d).tilted(theta)
+        parts = zip(self._laws(), model.split(theta[:, None]), strict=True)
         # Or XLA would compute each unit's threshold again for every sample.
-        tilted = model.split(jax.lax.optimization_barrier(by_unit)[:, None])
-        parts = zip(self._laws(), self._words(), tilted, strict=True)
-        noises = [law.draw(*each) for law, *each in parts]
+        tilted = jax.lax.optimization_barrier([law.tilted(each) for law, each in parts])
+        by_site = zip(self._laws(), self._words(), tilted, strict=True)
+        noises = [law.draw(*each) for law, *each in by_site]
         exponents = model.project(tilts.theta, noises) - tilts.log_norm[..., None]
         return noises, jnp.exp(jnp.pad(jnp.minimum(exponents, 80), [(0, 0), (1, 0), (0, 0)]))
 

@@ -13,9 +13,10 @@ from dropreg.core.checks import check_finite, is_traced, poison, valid_keep
 from dropreg.core.objective import Objective
 from dropreg.models.foreign import way_in
 from dropreg.models.head import Head
+from dropreg.models.linear import connections
 from dropreg.models.masked import MIXES
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import Keep, site_laws
+from dropreg.models.sites import DROPCONNECT, Keep
 from dropreg.routes.case import Case
 
 OVERFLOW = "the loss overflows or is undefined on these inputs under dropout"
@@ -27,14 +28,21 @@ NO_TARGETS: Any = object()
 class Trained(Protocol):
     """A fitted model, which knows its own dropout and the columns that it was fitted to."""
 
+    @property
+    def variables(self) -> Any: ...
+
     def under_dropout(self, x: Any, y: Any, keep: Keep) -> tuple[DropoutNet, Any, Any, Keep]: ...
 
 
 Model = Head | DropoutNet | Trained
 
 
+def shared_sites(model: Model, x: Any) -> tuple[int, ...]:
+    return model.shared_sites(x) if isinstance(model, DropoutNet) else ()
+
+
 def check_case(
-    model: Model, x: Any, y: Any, keep: Keep, noise: str = "bernoulli", weights: Any = None
+    model: Model, x: Any, y: Any, keep: Keep, noise: str | None = None, weights: Any = None
 ) -> Case:
     """Shapes are always checked. Values that are traced cannot be, and make the result NaN."""
     if not isinstance(model, Head | DropoutNet):
@@ -45,7 +53,9 @@ def check_case(
             )
         model, x, y, keep = model.under_dropout(x, y, keep)
     bound = model.bind(x)
-    laws = site_laws(bound.model.sites, keep, noise, bound.model.dtype)
+    if noise == DROPCONNECT:
+        bound = bound._replace(model=connections(bound.model))
+    laws = bound.model.laws(keep, noise)
     if y is NO_TARGETS:
         bound = bound._replace(objective=Objective(bound.objective.activation, _no_loss, "indices"))
         y = np.zeros((bound.rows, *bound.model.logit_shape[1:]), np.int32)

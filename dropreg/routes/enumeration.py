@@ -39,7 +39,8 @@ def _mean_change(value: Callable[[Array, Array], Array], remainder: Remainder, c
                 else bend + linear_part(lambda z: value(z, case.y), clean, change)
             )
 
-        if case.is_head or structure.false_derivative(case.runner.graph):
+        graph = None if case.is_head else case.runner.graph
+        if graph is None or graph.has_gains or structure.false_derivative(graph):
             return law.expectation(
                 lambda kept: changes(law.map(jnp.atleast_2d).centred(kept)), at_once
             )

@@ -55,7 +55,8 @@ def exp_terms(case: Case) -> Array:
 
 def is_deep_linear(case: Case, any_size: bool) -> bool:
     graph = case.runner.graph
-    if not all(node.kind == DROP or structure.is_linear(graph, node) for node in graph.noisy_nodes):
+    linear = (node.kind == DROP or structure.is_linear(graph, node) for node in graph.noisy_nodes)
+    if graph.has_gains or not all(linear):
         return False
     graph = case.unrolled().runner.graph
     drops = [node for node in structure.drops(graph) if node.inputs[0] in graph.sources]

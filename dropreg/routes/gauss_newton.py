@@ -19,10 +19,15 @@ from dropreg.routes.case import Case
 
 # A large model's Jacobian takes a backward pass for each logit, so more than these are probed.
 _FEW_LOGITS = 16
+_CONVEX_IN_EACH = [("identity", "squared"), ("sigmoid", "cross_entropy"), ("exp", "poisson")]
+
+
+def has_derivatives(case: Case) -> bool:
+    return is_linear(case.model) or not structure.false_derivative(case.runner.graph)
 
 
 def check_derivatives(case: Case) -> None:
-    if not is_linear(case.model) and (node := structure.false_derivative(case.runner.graph)):
+    if not has_derivatives(case) and (node := structure.false_derivative(case.runner.graph)):
         raise ValueError(
             f"second-order terms need true derivatives, and a {node.kind} follows dropout in "
             f"{node.scope or 'the model'}; use penalty.monte_carlo or mc_dropout"
@@ -71,28 +76,30 @@ def diagonals(example: Case, taps: list[int]) -> list[Array]:
     return [(part * matmul(hessian, part)).sum(0) for part in jacobians(example, taps)]
 
 
-def _directions(example: Case) -> Callable[[Array], list[Array]]:
-    """From a key to two changes in the logits whose outer product has mean H, or one for both."""
-    clean, objective = example.clean, example.objective
-
-    def signs(key: Array) -> Array:
-        return jax.random.rademacher(key, clean.shape, clean.dtype)
-
-    if (objective.activation, objective.loss) == ("softmax", "cross_entropy"):
+def directions(case: Case) -> Callable[[Array], list[Array]]:
+    """From random signs to two changes in the logits whose outer product has mean H, or one."""
+    clean, form = case.clean, (case.objective.activation, case.objective.loss)
+    if form == ("softmax", "cross_entropy"):
         root = jnp.exp(jax.nn.log_softmax(clean, axis=1) / 2)
 
-        def one(key: Array) -> list[Array]:
+        def one(signs: Array) -> list[Array]:
             # Unlike a label drawn from the model, this moves every class each time.
-            step = root * signs(key)
-            return [safe_sqrt(example.weights)[:, None] * (step - root**2 * step.sum(1)[:, None])]
+            step = root * signs
+            return [safe_sqrt(case.weights)[:, None] * (step - root**2 * step.sum(1)[:, None])]
 
         return one
 
-    _, bend = jax.linearize(jax.grad(lambda z: example.losses(z)[0]), clean)
+    _, bend = jax.linearize(jax.grad(lambda z: case.losses(z).sum()), clean)
+    if form in _CONVEX_IN_EACH:
+        return lambda signs: [signs * safe_sqrt(bend(jnp.ones_like(clean)))]
     # Any positive scale is unbiased. The root of the size of H's rows leaves little variance.
-    rows = sum(jnp.abs(bend(signs(key))) for key in jax.random.split(jax.random.key(0), 4))
+    rows = sum(jnp.abs(bend(_signs(key, clean))) for key in jax.random.split(jax.random.key(0), 4))
     scale = jax.lax.stop_gradient(jnp.sqrt(rows + 1e-12 * jnp.max(rows) + 1e-30))
-    return lambda key: [signs(key) * scale, bend(signs(key) / scale)]
+    return lambda signs: [signs * scale, bend(signs / scale)]
+
+
+def _signs(key: Array, like: Array) -> Array:
+    return jax.random.rademacher(key, like.shape, like.dtype)
 
 
 def key_for(key: Array, row: Array) -> Array:
@@ -102,10 +109,10 @@ def key_for(key: Array, row: Array) -> Array:
 
 def probe(example: Case, taps: list[int], read: Callable[[list[Array]], Any], keys: Array) -> Any:
     """`read` of an unbiased sample of `diagonals` for each key, stacked."""
-    gradients, directions = _pull_back(example, taps), _directions(example)
+    gradients, along = _pull_back(example, taps), directions(example)
 
     def one(key: Array) -> Any:
-        sides = [gradients(direction) for direction in directions(key)]
+        sides = [gradients(direction) for direction in along(_signs(key, example.clean))]
         return read(list(map(jnp.multiply, sides[0], sides[-1])))
 
     def block(keys: Array) -> Any:

@@ -10,6 +10,7 @@ from jax import Array
 
 from dropreg.core.blocks import ceil_div
 from dropreg.core.estimate import Tally
+from dropreg.core.numerics import safe_sqrt
 from dropreg.models import links
 from dropreg.models.graph import DROP, Graph, Node
 from dropreg.models.linear import is_linear
@@ -72,7 +73,7 @@ def _follow(
     return value
 
 
-def _noise_energy(
+def noise_energy(
     graph: Graph, link: Link, clean: Callable[[int], Array], square: Array, variance: Array
 ) -> Array:
     """What a site's `variance` gives the link's result, if all weights had this mean `square`."""
@@ -91,7 +92,7 @@ def _noise_energy(
 
     weights = jnp.broadcast_to(square, graph.types[link.weights].shape)
     if link.role == "gain":
-        root = jnp.sqrt(weights)
+        root = safe_sqrt(weights)
         parts = [follow(path[:-1], root, clean) for path in link.from_weights]
         squares = sum(parts[1:], parts[0]) ** 2
     else:
@@ -102,12 +103,15 @@ def _noise_energy(
     return follow(link.from_weights[0][-1:], squares, lambda _: noise)
 
 
-def _sizes(case: Case, link: Link) -> tuple[Array, Array]:
-    """How many weights a link has, and their squared norm, at each step of their loops."""
+def _squares(case: Case, link: Link) -> Array:
+    (weights,) = case.runner.graph.run(case.runner.named_weights(), [link.weights])
+    return jnp.asarray(weights).astype(case.model.dtype) ** 2
+
+
+def sizes(case: Case, link: Link, squares: Array) -> tuple[Array, Array]:
+    """How many weights a link has, and the sum of their `squares`, at each step of their loops."""
     runner, graph = case.runner, case.runner.graph
-    (weights,) = graph.run(runner.named_weights(), [link.weights])
-    weights = jnp.asarray(weights).astype(runner.dtype)
-    axes = tuple(range(len(graph.loops[link.weights]), weights.ndim))
+    axes = tuple(range(len(graph.loops[link.weights]), squares.ndim))
     # Queries, keys and values may come from one kernel, of which only a part counts.
     sliced = link.role in ("writer", "values") and any(
         step.node.kind in ("split", "slice") for step in link.from_weights[0]
@@ -115,35 +119,39 @@ def _sizes(case: Case, link: Link) -> tuple[Array, Array]:
 
     def reach(square: Array) -> Array:
         variance = runner.ones()[link.site]
-        return _noise_energy(graph, link, lambda v: graph.zeros(v) + 1, square, variance).sum()
+        return noise_energy(graph, link, lambda v: graph.zeros(v) + 1, square, variance).sum()
 
-    used = jnp.ones_like(weights if sliced else weights.sum(axes, keepdims=True))
+    used = jnp.ones_like(squares if sliced else squares.sum(axes, keepdims=True))
     if sliced or graph.loops[link.weights]:
         used = (jax.grad(reach)(used) != 0).astype(used.dtype)
-    used = jnp.broadcast_to(used, weights.shape)
-    return used.sum(axes, keepdims=True), (used * weights**2).sum(axes, keepdims=True)
+    used = jnp.broadcast_to(used, squares.shape)
+    return used.sum(axes, keepdims=True), (used * squares).sum(axes, keepdims=True)
 
 
-def _reader(
-    example: Case, x: list[Array], found: list[Link], sizes: list[tuple[Array, Array]]
-) -> Callable[[list[Array]], tuple[Array, Array]]:
-    """From diagonals of JᵀHJ to each site's term, and each link's (λ, λ‖W‖²) by named site."""
-    runner, graph, dtype = example.runner, example.runner.graph, example.model.dtype
+def clean_values(example: Case, x: list[Array], found: list[Link]) -> Callable[[int], Array]:
+    """What the operations on these links' paths read, without dropout."""
+    runner = example.runner
     paths = (path for link in found for path in (*link.from_weights, link.from_site))
     wanted = sorted({value for path in paths for step in path for value in step.node.inputs})
     known = runner.known(example.frontier, runner.ones()) | runner.named_inputs(x)
-    clean = dict(zip(wanted, graph.run(known, wanted), strict=True))
+    return dict(zip(wanted, runner.graph.run(known, wanted), strict=True)).__getitem__
+
+
+def _reader(
+    example: Case, x: list[Array], found: list[Link], counted: list[tuple[Array, Array]]
+) -> Callable[[list[Array]], tuple[Array, Array]]:
+    """From diagonals of JᵀHJ to each site's term, and each link's (λ, λ‖W‖²) by named site."""
+    runner, graph, dtype = example.runner, example.runner.graph, example.model.dtype
+    clean = clean_values(example, x, found)
     parts, sites = places(runner.sites), len(runner.named_sites)
 
     def by_name(link: Link, square: Array) -> Callable[[Array], Array]:
         own, site = parts[link.site], runner.sites[link.site]
-        variance = jnp.broadcast_to(example.noise[link.site].variance, site.shape)
+        variance = jnp.broadcast_to(example.effective.noise[link.site].variance, site.shape)
 
         def energy(scales: Array) -> Array:
             scaled = variance.reshape(len(own), -1) * scales[:, None]
-            return (
-                _noise_energy(graph, link, clean.__getitem__, square, scaled).astype(dtype).ravel()
-            )
+            return noise_energy(graph, link, clean, square, scaled).astype(dtype).ravel()
 
         # The energy is linear in the scales, so its gradient in them splits a sum by site.
         _, pull_back = jax.vjp(energy, jnp.ones(len(own), dtype))
@@ -162,7 +170,7 @@ def _reader(
 
         return terms
 
-    matches = [match(link, *size) for link, size in zip(found, sizes, strict=True)]
+    matches = [match(link, *size) for link, size in zip(found, counted, strict=True)]
 
     def read(diagonals: list[Array]) -> tuple[Array, Array]:
         pairs = zip(matches, diagonals[len(runner.sites) :], strict=True)
@@ -191,10 +199,15 @@ def is_one_layer(case: Case) -> bool:
 
 def num_probes(case: Case, key: Array | None, num_samples: int) -> int:
     """For each example, or 0 if the match is exact. What cannot be matched is refused."""
-    if is_one_layer(case):
-        return 0
+    return 0 if is_one_layer(case) else probes_for_links(case, key, num_samples)
+
+
+def probes_for_links(
+    case: Case, key: Array | None, num_samples: int, most_exact_logits: float = float("inf")
+) -> int:
     gauss_newton.check_derivatives(case)
-    if gauss_newton.jacobian_is_cheap(case) or (key is None and gauss_newton.jacobian_fits(case)):
+    cheap = gauss_newton.jacobian_is_cheap(case) and case.model.num_logits <= most_exact_logits
+    if cheap or (key is None and gauss_newton.jacobian_fits(case)):
         return 0
     if key is None:
         raise ValueError(
@@ -208,10 +221,11 @@ def matching_l2(case: Case, key: Array | None, *, num_probes: int) -> MatchingL2
     if is_one_layer(case):
         return _of_head(case.as_linear())
     found = links.links(case.runner.graph)
-    taps, sizes = [link.result for link in found], [_sizes(case, link) for link in found]
+    taps = [link.result for link in found]
+    counted = [sizes(case, link, _squares(case, link)) for link in found]
 
     def one(example: Case, row: Array, x: list[Array]) -> tuple[Tally, Array]:
-        read = _reader(example, x, found, sizes)
+        read = _reader(example, x, found, counted)
         if key is None or not num_probes:
             exact = read(gauss_newton.diagonals(example, taps))
             bends, terms = (jnp.stack([each, each]) for each in exact)
@@ -226,7 +240,7 @@ def matching_l2(case: Case, key: Array | None, *, num_probes: int) -> MatchingL2
     tally, terms = case.map(
         lambda block, *rows: block.each(one, *rows, entries=entries), jnp.arange(len(case)), case.x
     )
-    tally, norms = tally.pooled(), [norm for _, norm in sizes]
+    tally, norms = tally.pooled(), [norm for _, norm in counted]
     strength = _strengths(case.runner.graph, found, norms, terms.mean(0))
     errors = jax.lax.stop_gradient(tally.stderr)
     return MatchingL2(tally.mean[0], strength, tally.mean[1], *errors)

@@ -47,7 +47,8 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
     3. Bernoulli masks of up to 24 units: their sum, if they are at most 16 times the budget.
     4. Sampling. Without a budget, this raises.
     """
-    objective, normal, units = case.objective, case.noise[0].normal, case.model.units
+    objective, units = case.objective, case.model.units
+    normal = any(law.normal for law in case.noise)
     named = not callable(objective.activation) and (for_gaps or objective.built_in)
     listable = not normal and units <= MAX_UNITS
     listable &= budget is None or 2**units <= _MASKS_FOR_A_SAMPLE * budget
@@ -123,6 +124,11 @@ def _exact(case: Case) -> Array:
 
 
 def _gaussian(case: Case, **options: Any) -> Array:
+    if drifting := next((site for site in case.model.sites if site.drifts), None):
+        raise ValueError(
+            f"moments cannot be propagated through {drifting.name!r}, whose noise moves its units' "
+            "mean; use penalty.taylor or penalty.monte_carlo"
+        )
     return case.as_linear().unrolled().map(partial(gaussian_penalties, **options))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from dropreg.core.checks import is_traced
 from dropreg.models.net import DropoutNet, check_examples
-from dropreg.models.sites import Keep, site_laws
+from dropreg.models.sites import Keep
 from dropreg.routes.case import Case
 
 Shape = tuple[int, ...]
@@ -18,7 +18,7 @@ def _power_of_two(size: int) -> int:
 
 def _pad(array: np.ndarray, shape: Shape, mode: str = "constant") -> np.ndarray:
     widths = [(0, new - old) for new, old in zip(shape, array.shape, strict=True)]
-    return np.pad(array, widths, mode)  # type: ignore[call-overload]
+    return np.pad(array, widths, mode)
 
 
 def _corner(array: np.ndarray, shape: Shape) -> np.ndarray:
@@ -69,7 +69,7 @@ class Padder:
     An axis is padded, to a power of two, once its size has differed from the first batch's.
     """
 
-    def __init__(self, noise: str) -> None:
+    def __init__(self, noise: str | None) -> None:
         self._noise = noise
         self._rows, self._first = 0, list[Shape]()
         self._varying: set[tuple[int, int]] = set()
@@ -108,7 +108,7 @@ class Padder:
         padded = jax.tree.unflatten(structure, leaves)
         try:
             model, inputs, _ = net.bind(padded)
-            laws = site_laws(model.sites, keep, self._noise, model.dtype)
+            laws = model.laws(keep, self._noise)
             if axes not in self._ignored:
                 self._ignored[axes] = _ignores_length(net, x, padded)
         except (ValueError, TypeError, IndexError, RuntimeError):

@@ -52,9 +52,9 @@ def _count_runs(shares: Array, runs: Array) -> Array:
 
 def has_unseen_outcomes(case: Case, masks: int) -> Array:
     """Whether so many plain masks would hardly ever drop some unit, or hardly ever keep it."""
-    law = case.by_unit
+    law = case.by_unit.masks
     rarer = jnp.minimum(law.keep, law.drop)
-    return ((rarer > 0) & (rarer < min(_ENOUGH_EVENTS / masks, 0.02))).any() & (not law.normal)
+    return ((rarer > 0) & (rarer < min(_ENOUGH_EVENTS / masks, 0.02))).any()
 
 
 def _needed(case: Case, tilts: Tilts, samples: int) -> Array:
@@ -243,4 +243,6 @@ def faintness(case: Case) -> Array:
     """How far a mask that drops nothing moves the units, over the least that survives rounding."""
     law = jax.lax.stop_gradient(case.by_unit)
     most = law.variance.max() / float(jnp.finfo(case.model.dtype).eps) ** 0.5
-    return jnp.where((most > 0) & (not law.normal), jnp.minimum(most, 1), 1)
+    # With Gaussian noise or alpha dropout's gain, no outcome leaves the units as they were.
+    still = (law.drop == law.masks.drop).all() & (not any(site.gain for site in case.model.sites))
+    return jnp.where((most > 0) & still, jnp.minimum(most, 1), 1)

@@ -74,26 +74,13 @@ class Effort(NamedTuple):
     grouped: bool = True
 
 
-@jax.custom_jvp
-def _without_gradient(keep: Array) -> Array:
-    return keep
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "a gradient in keep through sampled masks would be wrong; "
-        "differentiate penalty.exact, penalty.gaussian or penalty.taylor"
-    )
-
-
 def for_sampling(case: Case) -> Case:
-    return case.replace(noise=jax.tree.map(_without_gradient, case.noise)).simplest()
+    return case.replace(noise=tuple(law.for_sampling() for law in case.noise)).simplest()
 
 
 def fewest_plain_masks(case: Case) -> Array:
     """How many it takes to show the noise at all, where keep is near 0 or 1."""
-    law = jax.lax.stop_gradient(case.by_unit)
+    law = jax.lax.stop_gradient(case.by_unit).masks
     # A unit that is rarely kept is then huge, and matters most if the next site's is kept too.
     kept = [
         jnp.where((keep < _RARE).any(), jnp.where(keep < _RARE, keep, 0).sum(), 1)
@@ -101,7 +88,7 @@ def fewest_plain_masks(case: Case) -> Array:
     ]
     chance, most = jnp.minimum(jnp.stack(kept), 1).prod(), law.drop.max()
     chance *= jnp.where((most > 0) & (most < _RARE), jnp.minimum(law.drop.sum(), 1), 1)
-    return jnp.where((chance < 1) & (not law.normal), _ENOUGH_EVENTS / chance, 0)
+    return jnp.where(chance < 1, _ENOUGH_EVENTS / chance, 0)
 
 
 def _samples(

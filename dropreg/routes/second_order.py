@@ -16,15 +16,13 @@ from dropreg.core.numerics import matmul, safe_sqrt
 from dropreg.models import structure
 from dropreg.routes import gauss_newton
 from dropreg.routes.case import Case
+from dropreg.routes.drift import Statistic, drift_terms
 from dropreg.routes.expansions import derivative_at_zero, head_gap_terms, loss_term
 from dropreg.routes.gauss_newton import check_derivatives, jacobian_entries, jacobian_fits
 
 HESSIANS = ("full", "gauss_newton")
 # The most multiplications in a pass for each of one example's units: some minutes on a CPU.
 _MOST_WORK = 2**42
-
-# From a case of one example, and its logits, to any array of one row.
-Statistic = Callable[[Case, Array], Array]
 
 
 def _is_linearised(case: Case, hessian: str = "full") -> bool:
@@ -41,7 +39,7 @@ def with_total(by_site: Array) -> Array:
 
 def site_terms(case: Case, diagonals: list[Array]) -> Array:
     """½·Σ_j v_j·(JᵀHJ)_jj for each site, from diagonals that start with the sites'."""
-    parts = zip(case.noise, diagonals, strict=False)
+    parts = zip(case.effective.noise, diagonals, strict=False)
     return case.model.sum_by_name([law.variance.ravel() * diagonal / 2 for law, diagonal in parts])
 
 
@@ -50,7 +48,8 @@ def _along(example: Case, statistic: Statistic, linearised: bool, direction: Arr
     check_derivatives(example)
 
     def change(noise: Array) -> Array:
-        return example.change(example.model.split(noise[None, None]))[..., 0]
+        model = example.model
+        return model.change(example.x, example.clean, model.split(noise[None, None]))[..., 0]
 
     def value(change: Array) -> Array:
         return statistic(example, example.clean + change)[0]
@@ -67,7 +66,7 @@ def is_affordable(case: Case, linearised: bool) -> bool:
 
 def _unit_by_unit(case: Case, statistic: Statistic, linearised: bool) -> Array:
     """½·Σ_j v_j·∂²/∂ξ_j² for each example and site: one pass for each unit, in little memory."""
-    model, owners, variance = case.model, case.model.site_of_units, case.by_unit.variance
+    model, owners, variance = case.model, case.model.site_of_units, case.effective.by_unit.variance
     if not is_affordable(case, linearised):
         raise ValueError(
             f"the exact second-order term takes a pass through the model for each of its "
@@ -86,9 +85,8 @@ def _unit_by_unit(case: Case, statistic: Statistic, linearised: bool) -> Array:
             return total.at[owners[units]].add(jax.vmap(term)(units)), None
 
         chunks = jnp.arange(0, model.units, size)[:, None] + jnp.arange(size)[None]
-        shape = jax.eval_shape(statistic, example, example.clean).shape[1:]
-        zeros = jnp.zeros((len(model.named_sites), *shape), model.dtype)
-        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, chunks)[0]
+        drift = drift_terms(example, statistic)
+        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), drift, chunks)[0]
 
     return case.each(one, entries=size * model.width)
 
@@ -101,7 +99,10 @@ def taylor_terms(case: Case, hessian: str = "full") -> Array:
     if not linearised or not jacobian_fits(case):
         return _unit_by_unit(case, Case.losses, linearised)
     return case.each(
-        lambda example: site_terms(case, gauss_newton.diagonals(example, [])),
+        lambda example: (
+            site_terms(case, gauss_newton.diagonals(example, []))
+            + drift_terms(example, Case.losses)
+        ),
         entries=jacobian_entries(case),
     )
 
@@ -110,10 +111,12 @@ def _site_by_site(example: Case, key: Array, linearised: bool, num_probes: int) 
     """(sites, probes), by Hutchinson's estimator with signs on one site at a time."""
     model, owners = example.model, example.model.site_of_units
     # Each site's mean variance stays outside the root, which has no gradient at a keep of 1.
-    scales = jnp.stack([site.of(example.noise).variance.mean() for site in model.named_sites])
+    scales = jnp.stack(
+        [site.of(example.effective.noise).variance.mean() for site in model.named_sites]
+    )
     scale = scales[owners]
     lengths = safe_sqrt(
-        jnp.where(scale > 0, example.by_unit.variance / jnp.where(scale > 0, scale, 1), 1)
+        jnp.where(scale > 0, example.effective.by_unit.variance / jnp.where(scale > 0, scale, 1), 1)
     )
 
     def probe(index: Array) -> Array:
@@ -158,7 +161,7 @@ def probed_taylor(case: Case, key: Array, *, hessian: str, num_probes: int) -> E
 
     def one(example: Case, row: Array) -> Tally:
         terms = probes(example, jax.random.fold_in(key, row), linearised, num_probes)
-        return Tally.of(with_total(terms.T).T)
+        return Tally.of(with_total(terms.T + drift_terms(example, Case.losses)[None]).T)
 
     entries = num_probes * model.width * (1 if shares else len(model.named_sites))
     tally = case.map(
@@ -176,16 +179,16 @@ def probed_gaps(
     case: Case, key: Array, num_probes: int, pool: Callable[[Case, Array], Array], pooled: bool
 ) -> tuple[Array, Array]:
     """`pool` of `gap_terms`, with its standard error, from random signs on all units."""
-    lengths, linearised = safe_sqrt(case.by_unit.variance), _is_linearised(case)
+    lengths, linearised = safe_sqrt(case.effective.by_unit.variance), _is_linearised(case)
 
     def one(example: Case, row: Array) -> Tally:
         def probe(key: Array) -> Array:
             progress.report(case.model.is_large, "second order", "probes", 1)
             signs = jax.random.rademacher(key, lengths.shape, lengths.dtype)
-            return pool(example, _along(example, Case.outputs, linearised, signs * lengths)[None])[
-                0
-            ]
+            gap = drift + _along(example, Case.outputs, linearised, signs * lengths)
+            return pool(example, gap[None])[0]
 
+        drift = drift_terms(example, Case.outputs).sum(0)
         keys = jax.random.split(gauss_newton.key_for(key, row), num_probes)
         return Tally.of(jnp.moveaxis(jax.lax.map(probe, keys), 0, -1))
 
@@ -207,7 +210,7 @@ def gap_terms(case: Case) -> Array:
 
     def one(example: Case) -> Array:
         slopes, clean = jnp.concatenate(gauss_newton.jacobians(example, []), 1), example.clean
-        covariance = matmul(slopes * case.by_unit.variance[None], slopes.T)
+        covariance = matmul(slopes * case.effective.by_unit.variance[None], slopes.T)
 
         def mixed(first: Array, second: Array) -> Array:
             def slope(z: Array) -> Array:
@@ -215,6 +218,7 @@ def gap_terms(case: Case) -> Array:
 
             return jax.jvp(slope, (clean,), (second.reshape(clean.shape),))[1][0]
 
-        return jax.vmap(mixed)(jnp.eye(clean.size, dtype=clean.dtype), covariance).sum(0) / 2
+        bends = jax.vmap(mixed)(jnp.eye(clean.size, dtype=clean.dtype), covariance)
+        return bends.sum(0) / 2 + drift_terms(example, Case.outputs).sum(0)
 
     return case.each(one, entries=jacobian_entries(case))

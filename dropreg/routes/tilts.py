@@ -188,16 +188,15 @@ def _margin_tilts(case: Case, count: int, passes: int, of_loss: bool) -> Array:
 
 def moderated(law: Law, theta: Array) -> Array:
     """A network's gradient is only a guide, so no unit is made certain to drop, or to stay."""
-    if law.normal:
-        return theta
     least = jnp.minimum(jnp.log(law.variance / _LARGEST_ODDS), 0).clip(-_LARGEST_STEP)
     most = jnp.maximum(jnp.log(law.variance * _LARGEST_ODDS), 1)
-    return jnp.clip(theta, least * law.keep, most * law.keep)
+    clipped = jnp.clip(theta, least * law.keep, most * law.keep)
+    return jnp.where(law.drop == law.masks.drop, clipped, theta)
 
 
 def _broad_tilts(case: Case, grouped: bool) -> Array:
     """(tilts, units). They need no gradient, which saturated units would hide from a margin."""
-    law, model = case.by_unit.map(jnp.atleast_2d), case.model
+    law, model = case.by_unit.masks.map(jnp.atleast_2d), case.model
     acts, sizes = jnp.ones((BROAD, model.units), bool), list(_BROADENINGS)
     if grouped and num_groups(case):
         acts, sizes = jnp.vstack([acts, _group_units(case)]), sizes + sizes[-1:] * num_groups(case)
@@ -210,7 +209,7 @@ def _broad_tilts(case: Case, grouped: bool) -> Array:
     extra = jnp.array(sizes, model.dtype)[:, None] * jnp.sqrt(1 + expected)
     steps = jnp.minimum(jnp.log1p(extra / expected), _LARGEST_STEP)
     theta = steps * jnp.where(seldom_kept, law.keep, -law.keep)
-    return jnp.where(acts & (law.drop > 0) & (not law.normal), theta, 0)
+    return jnp.where(acts & (law.drop > 0), theta, 0)
 
 
 def find_tilts(case: Case, margins: int, passes: int, grouped: bool, of_loss: bool) -> Tilts:

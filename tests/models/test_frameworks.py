@@ -30,7 +30,7 @@ def _other_libraries_mix_types():
         yield
 
 
-def assert_same_penalty(net, x, noisy, clean, num_samples=4096):
+def assert_same_penalty(net, x, noisy, clean, num_samples=4096, keep=None):
     """`noisy` holds the framework's logits on copies of the one example."""
     y = np.asarray(clean).argmax(-1)
 
@@ -40,7 +40,9 @@ def assert_same_penalty(net, x, noisy, clean, num_samples=4096):
         return -np.take_along_axis(log_p, labels, -1).reshape(len(z), -1).sum(1)
 
     changes = losses(noisy) - losses(clean)
-    found = penalty.monte_carlo(KEY, net, x, y, num_samples=num_samples, variance_reduction=False)
+    found = penalty.monte_carlo(
+        KEY, net, x, y, keep=keep, num_samples=num_samples, variance_reduction=False
+    )
     error = np.hypot(found.stderr, changes.std() / len(changes) ** 0.5)
     assert abs(found.mean - changes.mean()) < 4 * error < abs(changes.mean())
 
@@ -66,18 +68,60 @@ def torch_model(kind):
     def inner(model, x):
         return model.inner(x)
 
+    def path(model, x):
+        if not model.training:
+            return x + model.inner(x)
+        return x + model.inner(x).div(0.8) * (0.8 + torch.rand(len(x), 1, 1)).floor_()
+
+    def normal_factor(model, x):
+        return x * (1 + 0.5 * torch.randn_like(x)) if model.training else x
+
+    def rates(model, x):
+        keeps = torch.linspace(0.5, 0.9, 8)
+        return x * torch.bernoulli(keeps.expand_as(x)) / keeps if model.training else x
+
+    def words(model, x):
+        ids = (x[..., 0] > 0) + 2 * (x[..., 1] > 0) + 1
+        blank = torch.rand(ids.shape) < 0.3 * model.training
+        return model.inner(ids.masked_fill(blank, 0))
+
+    def weights(model, x):
+        return x @ functional.dropout(model.inner.weight, 0.3, model.training)
+
+    def skipping(step):
+        return lambda m, x: x if m.training and torch.rand([]) < 0.3 else step(m, x)
+
     channels = layers.Conv1d(5, 5, 3, padding=1), layers.BatchNorm1d(5), layers.Dropout1d(0.3)
+    draw = np.random.default_rng(0).random
     return {
         "channels": Model(inner, layers.Sequential(*channels, layers.Dropout(0.2, inplace=True))),
         "encoder": Model(inner, layers.TransformerEncoderLayer(8, 2, 16, 0.3, batch_first=True)),
         "fused": Model(attend),
         "lstm": Model(lambda m, x: 9 * m.inner(x)[0], layers.LSTM(8, 8, 2, True, True, 0.4)),
+        "alpha": Model(inner, layers.Sequential(layers.SELU(), layers.AlphaDropout(0.2))),
+        "path": Model(path, layers.Linear(8, 8)),
+        "gaussian": Model(normal_factor),
+        "rates": Model(rates),
+        "words": Model(words, layers.Embedding(5, 8)),
+        "weights": Model(weights, layers.Linear(8, 8)),
+        "skips": Model(skipping(inner), layers.Linear(8, 8)),
+        "skips more": Model(skipping(lambda m, x: x + m.inner(x)), layers.Linear(8, 8)),
         "always": Model(lambda m, x: functional.dropout1d(functional.dropout(x, 0.2), 0.1)),
         "placed": Model(
             lambda m, x: x + m.inner(x)[..., :1, None], Model(lambda m, x: torch.rand_like(x))
         ),
         "noisy": Model(lambda m, x: functional.dropout(x + torch.randn_like(x))),
         "host": Model(lambda m, x: functional.dropout(x + torch.rand([]))),
+        "own generator": Model(lambda m, x: functional.dropout(x * (draw() < 2))),
+        "rrelu": Model(lambda m, x: functional.dropout(functional.rrelu(x, training=True))),
+        "filled": Model(lambda m, x: x * torch.empty_like(x).normal_(1, 0.5 * m.training)),
+        "distribution": Model(
+            lambda m, x: (
+                x * torch.distributions.Bernoulli(torch.full_like(x, 0.7)).sample() / 0.7
+                if m.training
+                else x
+            )
+        ),
         "shifted": Model(lambda m, x: functional.dropout(x + m.training, 0.1, m.training)),
     }[kind].eval()
 
@@ -106,6 +150,8 @@ def torch_samples(model, copies, *args, **kwargs):
         ("encoder", [f"inner.{name}" for name in ("self_attn", "dropout1", "dropout", "dropout2")]),
         ("fused", ["dropout"]),
         ("lstm", ["inner"]),
+        ("alpha", ["inner.1"]),
+        *((kind, ["dropout"]) for kind in ("path", "gaussian", "rates", "words")),
     ],
 )
 def test_torch(kind, names):
@@ -185,12 +231,42 @@ def test_a_torch_head_has_every_route(route):
         ("noisy", "cannot measure"),
         ("placed", "at 'inner'"),
         ("host", "on the host"),
+        ("own generator", "on the host"),
+        ("rrelu", "cannot translate.*rrelu"),
+        ("skips more", "on the host"),
         ("shifted", "framework's own"),
     ],
 )
 def test_torch_models_that_do_more_than_drop_units_are_refused(kind, message):
     with pytest.raises(ValueError, match=message):
         dropreg.from_torch(torch_model(kind), loss="cross_entropy").logits(np.ones((2, 5, 8)))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("weights", "dropout"), ("skips", "inner.layerdrop")])
+def test_torch_masks_that_a_whole_batch_shares(kind, name):
+    model, x = torch_model(kind), normal(1, 5, 8)
+    net, dropping = dropreg.from_torch(model, loss="cross_entropy"), copy.deepcopy(model).train()
+    assert {name: site.keep for name, site in net.sites(x).items()} == {name: 0.7}
+    tensor = pytest.importorskip("torch").as_tensor(x)
+    noisy = np.concatenate([dropping(tensor).detach() for _ in range(5000)])
+    assert_same_penalty(net, x, noisy, model(tensor).detach())
+
+
+@pytest.mark.parametrize(("kind", "keep"), [("filled", 0.8), ("distribution", 0.7)])
+def test_torch_noise_from_other_samplers(kind, keep):
+    model, x = torch_model(kind), normal(1, 5, 8)
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    assert [site.keep for site in net.sites(x).values()] == [pytest.approx(keep)]
+    assert_same_penalty(net, x, *torch_samples(model, COPIES, x))
+
+
+def test_torch_weights_are_replaced_by_name():
+    model, x = torch_model("always"), normal(2, 5, 8)
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    doubled = {name: 2 * each for name, each in model.state_dict().items()}
+    np.testing.assert_allclose(net.with_variables(doubled).logits(x), 2 * net.logits(x), atol=1e-5)
+    with pytest.raises(ValueError, match=r"has no \['module.out"):
+        net.with_variables({f"module.{name}": each for name, each in doubled.items()})
 
 
 def test_torch_dropout_that_is_always_on():
@@ -271,6 +347,7 @@ def test_the_readmes_five_lines(capsys):
     assert float(total[1]) > 4 * float(total[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "attention", "recurrent", "one seed"])
 def test_keras(kind):
     keras = pytest.importorskip("keras")
@@ -304,6 +381,67 @@ def test_keras(kind):
         layer.trainable = False  # which freezes batch norm
     noisy = model(np.repeat(x, COPIES, 0), training=True)
     assert_same_penalty(net, x, np.log(noisy), np.log(model(x)), num_samples=COPIES)
+
+
+@pytest.mark.parametrize("kind", ["AlphaDropout", "GaussianDropout", "SpatialDropout1D"])
+def test_other_kinds_of_dropout_in_keras(kind):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    layers, x = keras.layers, normal(1, 4, 8)
+
+    def build(rate):
+        dropout = getattr(layers, kind)(rate, name="a")
+        return keras.Sequential([keras.Input((4, 8)), dropout, layers.Flatten(), layers.Dense(3)])
+
+    model, other = build(0.1), build(0.3)
+    model.set_weights(other.get_weights())
+    sites = dropreg.from_keras(model, loss="cross_entropy").sites(x)
+    assert {name: site.keep for name, site in sites.items()} == pytest.approx({"a": 0.9})
+    noisy = other(np.repeat(x, COPIES, 0), training=True)
+    net = dropreg.from_keras(model, loss="cross_entropy")
+    assert_same_penalty(net, x, noisy, model(x), num_samples=COPIES, keep=0.7)
+
+
+def test_equinox_takes_other_kinds_and_a_learned_rate():
+    eqx = pytest.importorskip("equinox")
+
+    class Model(eqx.Module):
+        odds: jax.Array
+        layer: eqx.nn.Linear
+
+        def __call__(self, x, *, key):
+            first, second = jax.random.split(key)
+            keep = jax.nn.sigmoid(self.odds)
+            x = x * (jax.random.uniform(first, x.shape) < keep) / keep
+            return jnp.where(jax.random.bernoulli(second, 0.7), x + 3 * self.layer(x), x)
+
+    model, x = Model(jnp.linspace(0, 2, 8), eqx.nn.Linear(8, 8, key=KEY)), normal(1, 8)
+    noisy = jax.vmap(lambda key: model(x[0], key=key))(jax.random.split(KEY, COPIES))
+    net = dropreg.from_equinox(model, loss="cross_entropy")
+    assert_same_penalty(net, x, noisy, x + 3 * model.layer(x[0]), num_samples=COPIES)
+
+
+def test_layerdrop_in_a_transformer_and_the_noise_of_its_trainable_weights():
+    torch_model("fused")
+    torch, transformers = (pytest.importorskip(name) for name in ("torch", "transformers"))
+    sizes = {"hidden_size": 8, "word_embed_proj_dim": 8, "ffn_dim": 8, "num_attention_heads": 2}
+    config = transformers.OPTConfig(
+        vocab_size=12, num_hidden_layers=2, layerdrop=0.3, init_std=0.6, use_cache=False, **sizes
+    )
+    transformers.set_seed(0)
+    model, x = transformers.OPTForCausalLM(config).eval(), torch.tensor([[3, 7, 5]])
+    net, dropping = dropreg.from_torch(model, loss="cross_entropy"), copy.deepcopy(model).train()
+    assert [site.keep for name, site in net.sites(x).items() if "layerdrop" in name] == [0.7] * 2
+    noisy = np.concatenate([dropping(x).logits.detach() for _ in range(1500)])
+    assert_same_penalty(net, x, noisy, model(x).logits.detach())
+
+    model.model.decoder.layers.requires_grad_(False)
+    y = torch.tensor([[7, 5, 9]])
+    torch.nn.functional.cross_entropy(model(x).logits[0], y[0], reduction="sum").backward()
+    truth = sum((each.grad**2).sum() for each in model.parameters() if each.requires_grad)
+    net = dropreg.from_torch(model, loss="cross_entropy")
+    found = dropreg.gradient_noise(KEY, net, x, y, keep=1.0, num_samples=2, batch_size=1)
+    np.testing.assert_allclose(found.signal.mean, truth, rtol=1e-3)
 
 
 def test_equinox():

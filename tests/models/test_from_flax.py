@@ -195,16 +195,19 @@ def dropped(x, key):
         (lambda x, key: nn.Dropout(1.0).apply({}, x, True, key), r"must lie in \[0, 1\)"),
         (
             named("jitter", lambda x, key: x + jax.random.normal(key, x.shape)),
-            "'jitter'.*not a mask",
+            "'jitter'.*draws from normal",
         ),
-        (named("flip", lambda x, key: jnp.where(bernoulli(key, x), 0, x)), "'flip'.*must multiply"),
-        (lambda x, key: x * bernoulli(key, x, x.mean()), "one Python number"),
+        (
+            named("flip", lambda x, key: jnp.where(bernoulli(key, x), -x, x)),
+            "'flip'.*must multiply",
+        ),
+        (lambda x, key: x * bernoulli(key, x, x.mean()), "a rate that all examples share"),
         (lambda x, key: dropped(x, key) * bernoulli(key, x, 0.5), "reuses the key"),
         (
-            lambda x, key: jax.lax.cond(
-                x[0, 0] > 0, named("maybe", dropped), lambda x, _: x, x, key
+            lambda x, key: jax.lax.while_loop(
+                lambda x: x.sum() > 9, lambda x: named("again", dropped)(x / 2, key), x
             ),
-            "'maybe'.*inside a cond",
+            "'again'.*inside a while",
         ),
         (lambda x, key: jax.lax.stop_gradient(dropped(x, key)), "need true derivatives"),
         (lambda x, key: (dropped(x, key), x), "output=, a function"),

@@ -22,6 +22,7 @@ class Block(nnx.Module):
         return self.drop(x + self.attention(x, rngs=rngs)).mean(1)
 
 
+@pytest.mark.slow
 @jax.numpy_dtype_promotion("standard")
 def test_nnx_matches_its_own_sampling_and_is_not_changed():
     model = nnx.jit(lambda: Block(nnx.Rngs(0)))()

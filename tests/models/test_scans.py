@@ -81,6 +81,7 @@ def both(model, loss="cross_entropy"):
     return [dropreg.from_flax(function, WEIGHTS, loss=loss) for function in functions]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("model", [stack, residual, backwards, nested, before])
 def test_a_scan_is_measured_as_its_steps_are(model):
@@ -100,6 +101,7 @@ def test_a_scan_is_measured_as_its_steps_are(model):
         np.testing.assert_allclose(found, expected, rtol=1e-8, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_formulas_that_go_layer_by_layer_and_gradients():
     linear, y = both(partial(stack, phi=jnp.negative), "squared"), np.eye(2)[Y]
@@ -130,6 +132,7 @@ class Recurrent(nn.Module):
         return 5 * nn.Dense(2)(last)
 
 
+@pytest.mark.slow
 def test_a_long_scan_is_one_site_and_no_more_to_compile():
     model, x = Recurrent(), np.random.default_rng(0).normal(size=(1, 1000, 3)).astype("f")
     variables = model.init({"params": KEY, "dropout": KEY}, x[:, :2])
@@ -168,6 +171,7 @@ def alternating(scan, weights, x, key):
     return scan(step, x[:, 0], jnp.arange(5))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("model", "masks"), [(locked, 3), (alternating, 2)])
 def test_steps_that_share_a_key_share_a_mask(model, masks):

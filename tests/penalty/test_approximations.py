@@ -38,6 +38,7 @@ def test_gaussian_matches_a_fine_grid(kind, x64):
         np.testing.assert_allclose(penalty.gaussian(*case, keep=0.7), expected, rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["cross_entropy", "squared"])
 @pytest.mark.parametrize("width", [2, 30])
 def test_gaussian_softmax_matches_normal_multipliers(loss, width):
@@ -88,6 +89,7 @@ def test_bounds_refuse_unknown_functions():
         penalty.bounds(head, np.ones((1, 2)), np.ones((1, 1)), keep=0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [penalty.taylor, penalty.gaussian, penalty.bounds])
 @pytest.mark.parametrize("kind", [("tanh", "squared"), ("softmax", "cross_entropy")], ids="-".join)
 def test_gradients_match_differences(route, kind, x64):

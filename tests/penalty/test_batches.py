@@ -27,6 +27,7 @@ def test_weighted_batches_of_any_size(route):
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_error_bars_and_gradients_over_batches():
     batches, truth = [[X[cut], Y[cut]] for cut in CUTS], oracles.penalty(HEAD, X, Y, 0.7)
     keys = jax.random.split(KEY, 100)
@@ -53,6 +54,7 @@ def sequence_model(pool):
     return dropreg.from_flax(model, normal(2, 3), loss="cross_entropy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 def test_lengths_are_padded_only_if_the_model_ignores_padding(causal, compilations):
     net = sequence_model((lambda h: h.cumsum(1)) if causal else lambda h: h.max(1))
@@ -70,6 +72,7 @@ def test_lengths_are_padded_only_if_the_model_ignores_padding(causal, compilatio
         assert count < len(batches) / 2 < len(compilations) - count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [lambda h: h.mean(1) + 2000, lambda h: h.max(1)])
 def test_padding_that_hardly_shows_in_a_long_batch_is_not_trusted_in_a_short_one(pool):
     net = sequence_model(pool)
@@ -78,6 +81,7 @@ def test_padding_that_hardly_shows_in_a_long_batch_is_not_trusted_in_a_short_one
     assert penalty.taylor(net, batches, hessian="gauss_newton") == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_table_over_sequences_whose_steps_are_sites():
     def model(x, key):
         def step(h, inputs):

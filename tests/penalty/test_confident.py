@@ -65,6 +65,7 @@ def coverage(mean, stderr, truth):
     return np.mean(np.abs(errors) < 1.96 * stderr, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "options"),
     [(1, {}), (1, {"rtol": 0.03, "num_samples": 2**14}), (40, {"num_samples": 256})],
@@ -98,10 +99,11 @@ def test_plain_sampling_fails_on_those_rows_and_mostly_says_so():
     assert found.converged.mean() < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid", "exp"])
 def test_a_heads_intervals_cover(activation):
     labels = Y if activation == "softmax" else Y == 1
-    fitted = LogisticRegression(C=100, max_iter=1000).fit(X, labels)
+    fitted = LogisticRegression(alpha=0.01, max_iter=1000).fit(X, labels)
     loss, factor = ("poisson", 0.5) if activation == "exp" else ("cross_entropy", 1)
     head = dropreg.Head(factor * fitted.coef_.T, factor * fitted.intercept_, activation, loss)
     y = np.eye(3)[Y] if activation == "softmax" else 1.0 * labels[:, None]
@@ -114,6 +116,7 @@ def test_a_heads_intervals_cover(activation):
     assert np.mean(covered) > 0.92
 
 
+@pytest.mark.slow
 def test_the_gaps_and_the_table_search_too():
     rows, keep = slice(0, 60, 20), 0.97
     noisy, clean = over_masks(np.exp, rows, keep)
@@ -126,6 +129,7 @@ def test_the_gaps_and_the_table_search_too():
         assert abs(found.penalty - truth) < 4 * found.stderr < 0.4 * truth
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0.8, 0.97])
 def test_mutual_information_and_variance_are_unbiased_at_a_hundred_samples(keep):
     rows = slice(0, 60, 2)
@@ -139,6 +143,7 @@ def test_mutual_information_and_variance_are_unbiased_at_a_hundred_samples(keep)
     np.testing.assert_allclose(found.mean.sum(-1), 1, atol=0.01)
 
 
+@pytest.mark.slow
 def test_the_search_is_the_same_eagerly_under_vmap_and_on_a_mesh():
     estimate = partial(penalty.monte_carlo, KEY, network(), X[:2], Y[:2])
     mesh = jax.make_mesh((3,), ("data",), devices=jax.devices("cpu"))
@@ -148,6 +153,7 @@ def test_the_search_is_the_same_eagerly_under_vmap_and_on_a_mesh():
         assert abs(other - eager.mean) < 0.2 * eager.stderr
 
 
+@pytest.mark.slow
 def test_the_gradient_under_tilts_is_unbiased():
     head, x, y = oracles.random_case(("softmax", "cross_entropy"), rows=1, width=8, scale=3)
     head = dropreg.Head(head.kernel, head.bias + 14 * y[0], "softmax", "cross_entropy")
@@ -161,6 +167,7 @@ def test_the_gradient_under_tilts_is_unbiased():
     )
 
 
+@pytest.mark.slow
 def test_units_that_saturation_hides_from_the_gradient_are_found():
     """Only the loss of three of six units, at any one of three sites, flips the prediction."""
 
@@ -182,6 +189,7 @@ def test_units_that_saturation_hides_from_the_gradient_are_found():
     assert coverage(found.mean, found.stderr, truth) > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_samples", [2, 32])
 def test_too_few_samples_for_a_search_are_not_vouched_for(num_samples):
     with pytest.warns(RuntimeWarning, match="may be too small.*raise num_samples"):
@@ -192,6 +200,7 @@ def test_too_few_samples_for_a_search_are_not_vouched_for(num_samples):
     assert not found.converged
 
 
+@pytest.mark.slow
 def test_one_confident_row_among_many_easy_ones_gets_its_inference_gap():
     rng = np.random.default_rng(0)
     kernel = rng.normal(size=(16, 3)).astype("f")
@@ -214,8 +223,9 @@ def test_given_masks_of_which_one_carries_the_penalty_are_not_converged():
     assert not found.converged
 
 
+@pytest.mark.slow
 def test_a_tolerance_searches_as_its_first_round_needs():
-    model = LogisticRegression(C=30).fit(X, Y)
+    model = LogisticRegression(alpha=1 / 30).fit(X, Y)
     head = dropreg.Head(model.coef_.T, model.intercept_, "softmax", "cross_entropy")
     sample = partial(penalty.monte_carlo, KEY, head, X[:1], Y[:1], keep=0.99)
     stopped = sample(rtol=0.5)
@@ -223,6 +233,7 @@ def test_a_tolerance_searches_as_its_first_round_needs():
     assert stopped.stderr < 2 * sample().stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["poisson", "squared"])
 def test_exp_heads_with_heavy_tails(loss):
     rng = np.random.default_rng(0)

@@ -27,6 +27,7 @@ ROUTES = DETERMINISTIC | {
 SIGMOID = ("sigmoid", "cross_entropy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROUTES)
 def test_eager_calls_compile_once_and_agree_with_vmap(name, compilations):
     route, case = ROUTES[name], oracles.random_case(SIGMOID, width=12)
@@ -50,6 +51,7 @@ def test_the_compilation_counter_counts(compilations):
     assert compilations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", oracles.KINDS, ids="-".join)
 def test_zero_rows_and_keep_one_give_zero_and_finite_gradients(kind):
     head, x, y = oracles.random_case(kind, rows=2, width=11, outputs=2)

@@ -177,6 +177,7 @@ def near(found, stderr, truth):
     assert np.sum(stderr) < 0.25 * np.sum(abs(truth))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("noise", ["bernoulli", "gaussian"])
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -260,6 +261,7 @@ def test_the_oracle_sees_weights_ignored_labels_and_each_units_keep():
         assert draw.change(draw.loss) != pytest.approx(truth, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_padding_changes_neither_the_penalty_nor_its_l2_match():
     layers = [nn.Dropout(0.2, deterministic=True), nn.Dense(4), nn.tanh, nn.Dense(3)]

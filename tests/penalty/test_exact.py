@@ -80,6 +80,7 @@ def test_rows_that_do_not_fill_the_last_block(kind, x64):
     )
 
 
+@pytest.mark.slow
 def test_functions_as_activation_and_loss(x64):
     head, x, y = oracles.random_case(("softmax", "cross_entropy"))
     own = dropreg.Head(head.kernel, head.bias, jax.nn.softmax, lambda p, y: -y @ jnp.log(p))
@@ -87,6 +88,7 @@ def test_functions_as_activation_and_loss(x64):
         np.testing.assert_allclose(route(own, x, y, keep=0.7), route(head, x, y, keep=0.7), rtol)
 
 
+@pytest.mark.slow
 def test_refuses_what_it_cannot_do_exactly():
     with pytest.raises(ValueError, match=r"25 inputs.*monte_carlo"):
         penalty.exact(*oracles.random_case(("relu", "squared"), width=25), keep=0.8)
@@ -96,6 +98,7 @@ def test_refuses_what_it_cannot_do_exactly():
     assert np.isnan(jax.jit(penalty.exact)(*case, keep=0.8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [("sigmoid", "squared"), ("softmax", "cross_entropy"), ("exp", "poisson")], ids="-".join
 )
@@ -117,6 +120,7 @@ def test_gradients_match_differences_of_the_oracle(kind, x64):
         np.testing.assert_allclose(gradient(0.0, keep), expected, rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_integral_has_a_hessian(x64):
     head, x, y = oracles.random_case(("sigmoid", "cross_entropy"), rows=2, width=11, outputs=1)
 

@@ -37,6 +37,7 @@ def test_inference_gap_its_taylor_term_and_its_bounds(activation, x64):
             np.testing.assert_allclose(gap.taylor, truth, atol=0.01 * abs(truth).max() + 1e-14)
 
 
+@pytest.mark.slow
 def test_wide_heads_without_a_formula_need_a_key():
     kind, groups = ("relu", "squared"), [(30, 0.2), (10, -0.5)]
     head, x, y = oracles.grouped_case(kind, groups, 0.3, 1)

@@ -68,6 +68,7 @@ def exact():
     return dropreg.by_layer(KEY, net_of(), X, Y, weights=SHARES, num_samples=16384)
 
 
+@pytest.mark.slow
 def test_each_site_is_matched_as_the_theory_says(exact):
     seen = {}
     z = transformer(WEIGHTS, X, lambda _, h: h, lambda name, value: seen.setdefault(name, value))
@@ -145,6 +146,7 @@ def test_a_broadcast_mask_and_a_pooled_site_are_matched(pooled):
     assert table.total.strength == pytest.approx(strength, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("large")
 def test_a_confident_examples_rare_masks_are_found_at_each_site():
     rng = np.random.default_rng(0)
@@ -187,6 +189,7 @@ def test_groups_and_the_frame(exact):
         exact.group("layer")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("large")
 def test_a_large_models_table_is_unbiased_with_honest_error_bars(exact, capsys):
     def plain(keep):
@@ -215,6 +218,7 @@ def test_a_large_models_table_is_unbiased_with_honest_error_bars(exact, capsys):
     assert "compiling" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"loss": "squared", "activation": "softmax"}],
@@ -247,6 +251,7 @@ def test_what_would_take_hours_is_refused_before_anything_runs(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_the_inference_gaps_second_order_term_is_probed_if_it_must_be(monkeypatch):
     truth = dropreg.inference_gap(net_of(), X, key=KEY, num_samples=4096).taylor
     monkeypatch.setattr("dropreg.routes.second_order._MOST_WORK", 0)

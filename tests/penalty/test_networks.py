@@ -1,5 +1,6 @@
 """Whole networks against a NumPy forward pass under every mask."""
 
+import math
 from functools import partial
 
 import jax
@@ -31,6 +32,7 @@ def test_exact_at_any_rates_with_one_compilation(phi, loss, compilations):
     assert found != pytest.approx(case.change(case.loss, {"first": 1, "second": 0.4}), rel=0.1)
 
 
+@pytest.mark.slow
 def test_wide_networks_are_exact_only_if_linear():
     linear, bent = Case("identity", "squared", width=40), Case("relu", "squared", width=40)
     xi = np.random.default_rng(0).random((40_000, 80)) < (keep := np.repeat([0.8, 0.6], 40))
@@ -60,6 +62,7 @@ def test_second_order_terms_and_inference_gap(phi):
     np.testing.assert_allclose(gap.taylor, sum(case.second_order(case.outputs)), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_gauss_newton_probes_and_the_breakdown():
     case = Case("tanh")
@@ -98,6 +101,7 @@ def test_propagated_moments_are_right_to_first_order_in_the_noise():
     assert slope == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"masks": "shared"}], ids=str)
 def test_sampling_is_unbiased_with_honest_error_bars(options):
     @jax.jit
@@ -135,6 +139,7 @@ def test_given_masks_and_prediction():
     np.testing.assert_allclose(found.mutual_information, information, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_gradients_through_sampling_are_unbiased_and_refused_in_keep():
     case = Case("relu")
 
@@ -154,6 +159,7 @@ def test_gradients_through_sampling_are_unbiased_and_refused_in_keep():
         jax.eval_shape(jax.grad(sampled, 1), case.weights, 0.8)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_samples_and_little_with_examples():
     case = Case("relu", width=200)
 
@@ -178,6 +184,15 @@ def test_one_site_before_the_last_layer_is_that_head():
     np.testing.assert_allclose(penalty.bounds(net, case.x, case.y[:, 0]), expected, rtol=1e-4)
 
 
+def tempered(logits, term):
+    """As theory/substitutes.md defines it."""
+    p, k = jax.nn.softmax(logits), len(logits)
+    entropy, bend = -p @ jax.nn.log_softmax(logits), (1 - p @ p) * math.log(k) / (1 - 1 / k)
+    tau = 1 + ((entropy**2 + 2 * bend * term) ** 0.5 - entropy) / bend
+    return tau * jax.nn.logsumexp(logits / tau) - jax.nn.logsumexp(logits)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "model"),
     [
@@ -198,9 +213,10 @@ def test_training_without_masks_follows_the_plain_loss_term(route, model):
     def step(variables, x, y, weights):
         def objective(variables, x, y):
             net = as_net(model, variables, None, fitted.keep)
-            return net.clean_loss(x[None], y[None]) + getattr(penalty, route)(
-                net, x[None], y[None], keep=0.7
-            )
+            term = getattr(penalty, route)(net, x[None], y[None], keep=0.7)
+            if route == "taylor":
+                term = tempered(model.apply(variables, x[None])[0], term)
+            return net.clean_loss(x[None], y[None]) + term
 
         gradient = jax.grad(lambda v: weights @ jax.vmap(objective, (None, 0, 0))(v, x, y))(
             variables

@@ -33,6 +33,7 @@ def test_either_form_gives_the_right_number(loss, form):
             penalty.exact(dropreg.Head(HEAD.kernel, loss=loss), X, LABELS, keep=0.7)
 
 
+@pytest.mark.slow
 def test_a_network_and_its_sampler_pass_indices_too():
     def function(x, key):
         kept = jax.random.bernoulli(key, 0.7, x.shape)

@@ -27,6 +27,7 @@ def assert_calibrated(estimates, truth):
     assert abs(errors.mean()) < 4 * errors.std() / np.sqrt(len(errors))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "reduced"),
     [
@@ -54,6 +55,7 @@ def test_error_bars_allow_for_identical_examples():
     assert_calibrated(estimates, oracles.penalty(head, x, y, 0.7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduced", [False, True])
 def test_gaussian_noise(reduced):
     case = oracles.random_case(("relu", "squared"), scale=2)
@@ -61,6 +63,7 @@ def test_gaussian_noise(reduced):
     assert_calibrated(many(*case, 0.7, options), oracles.normal_penalty(*case, 0.7))
 
 
+@pytest.mark.slow
 def test_rounding_neither_biases_nor_hides():
     x = np.ones((1, 1))
     confident = dropreg.Head(x, [14.0], *SIGMOID)
@@ -70,6 +73,7 @@ def test_rounding_neither_biases_nor_hides():
     assert abs(distant.mean - 0.02**2) < 2 * distant.stderr
 
 
+@pytest.mark.slow
 def test_samples_to_a_tolerance():
     case = oracles.random_case(SOFTMAX, scale=3)
     estimates = many(*case, 0.7, (("rtol", 2e-3),))
@@ -87,6 +91,7 @@ def test_says_when_the_tolerance_is_out_of_reach():
     assert not estimate.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "gain"), [(SIGMOID, 1000), (SOFTMAX, 5)], ids=str)
 def test_variance_reduction_reduces_variance(kind, gain):
     case = oracles.random_case(kind, rows=40, width=200, scale=3)
@@ -106,6 +111,7 @@ def test_memory_does_not_grow_with_the_sample_count():
     assert memory(2**24) <= 1.01 * memory(2**12)
 
 
+@pytest.mark.slow
 def test_gradient_is_unbiased_in_the_weights_and_refused_in_keep():
     head, x, y = oracles.random_case(SOFTMAX)
 

@@ -139,7 +139,7 @@ def test_nothing_of_rows_by_positions_by_classes_is_held():
 @cache
 def digits_head():
     x, y = load_digits(return_X_y=True)
-    model = LogisticRegression(C=100, max_iter=2000).fit(x / 16, y)
+    model = LogisticRegression(alpha=0.01, max_iter=2000).fit(x / 16, y)
     return model.coef_.T.astype("f"), model.intercept_.astype("f"), (x / 16).astype("f"), y
 
 

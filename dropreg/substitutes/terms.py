@@ -1,0 +1,132 @@
+"""Dropout's explicit and implicit regularisers, as terms of a loss."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from dropreg.core.checks import as_real_array, check_key, is_traced
+from dropreg.models.sites import Keep
+from dropreg.routes import one_probe
+from dropreg.routes.batches import Question
+from dropreg.routes.case import Case
+from dropreg.routes.entry import Model, check_case, run, shared_sites
+
+
+def _sum(
+    case: Case, key: Array, shares: dict[str, Array], *, tempered: bool, shared: tuple[int, ...]
+) -> Array:
+    terms = one_probe.terms(case, key, tempered, shared)._asdict()
+    parts = [share.astype(case.model.dtype) * terms[name].mean() for name, share in shares.items()]
+    return jnp.stack(parts).sum()
+
+
+def _weighted_sum(key: Array, question: Question, tempered: bool, **shares: ArrayLike) -> Array:
+    """A term whose share is known to be 0 is not computed."""
+    given = {name: as_real_array(name, share) for name, share in shares.items()}
+    for name, share in given.items():
+        if share.shape or not (is_traced(share) or 0 <= share < float("inf")):
+            raise ValueError(f"{name} must be one number that is not negative, got {shares[name]}")
+    used = {name: share for name, share in given.items() if is_traced(share) or share}
+    case, shared = check_case(*question), shared_sites(question.model, question.x)
+    return run(_sum, case, check_key(key), used, tempered=bool(tempered), shared=shared)
+
+
+def loss(
+    key: Array,
+    model: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    explicit: ArrayLike = 1.0,
+    implicit: ArrayLike = 1.0,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str | None = None,
+    tempered: bool = True,
+) -> Array:
+    """The clean loss plus multiples of the explicit and implicit terms, which share its pass.
+
+    This is an approximation of a sampled dropout loss, whose gradient has about the same mean and
+    the same covariance.
+
+    Args:
+        key: A new one for each step.
+        model, x, y, keep, weights, noise: As for `penalty.exact`, on one batch.
+        explicit, implicit: What each term is multiplied by. A term with a 0 costs nothing.
+        tempered: As for `explicit`.
+
+    Returns:
+        A scalar, to be differentiated in the model.
+
+    >>> import jax
+    >>> from dropreg import Head
+    >>> x, y, head = jnp.ones((1, 2)), jnp.zeros((1, 1)), Head(jnp.array([[1.0], [2.0]]))
+    >>> float(loss(jax.random.key(0), head, x, y, keep=0.8, implicit=0))  # 3² + 5·0.2/0.8
+    10.25
+    """
+    question = Question(model, x, y, keep, noise, weights)
+    return _weighted_sum(key, question, tempered, clean=1.0, explicit=explicit, implicit=implicit)
+
+
+def explicit(
+    key: Array,
+    model: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str | None = None,
+    tempered: bool = True,
+) -> Array:
+    """An approximation of the penalty from one probe: T = ½·Σ_j v_j·(JᵀHJ)_jj.
+
+    It takes one backward pass, whatever the number of classes or sites. Word dropout and LayerDrop
+    have no such term, and are sampled. See Wei, Kakade and Ma (2020), "The implicit and explicit
+    regularization effects of dropout".
+
+    Args:
+        key, model, x, y, keep, weights, noise: As for `loss`.
+        tempered: Under strong noise T far exceeds the penalty, and training with it collapses. So
+            by default a large T is reduced, to grow as the penalty does. With False, the result is
+            an unbiased estimate of T.
+
+    Returns:
+        A scalar, to be added to the clean loss.
+
+    >>> import jax
+    >>> from dropreg import Head
+    >>> head = Head(jnp.array([[9.0], [-9.0]]), None, "sigmoid", "cross_entropy")
+    >>> arguments = jax.random.key(0), head, jnp.ones((1, 2)), jnp.array([1])
+    >>> [round(float(explicit(*arguments, keep=0.5, tempered=each)), 1) for each in (False, True)]
+    [20.2, 4.7]
+    """
+    return _weighted_sum(key, Question(model, x, y, keep, noise, weights), tempered, explicit=1.0)
+
+
+def implicit(
+    key: Array,
+    model: Model,
+    x: Any,
+    y: ArrayLike,
+    *,
+    keep: Keep = None,
+    weights: ArrayLike | None = None,
+    noise: str | None = None,
+) -> Array:
+    """A term of mean 0 whose gradient has dropout's noise to first order: Σ_j √v_j·t_j·∂f/∂ξ_j.
+
+    The t_j are random signs. Arguments are those of `explicit`, and so is the reference.
+
+    Returns:
+        A scalar, to be added to the clean loss.
+
+    >>> import jax
+    >>> from dropreg import Head
+    >>> x, y, head = jnp.ones((1, 1)), jnp.zeros((1, 1)), Head(jnp.ones((1, 1)))
+    >>> abs(float(implicit(jax.random.key(0), head, x, y, keep=0.8)))  # 2·√(0.2/0.8)
+    1.0
+    """
+    return _weighted_sum(key, Question(model, x, y, keep, noise, weights), False, implicit=1.0)
