@@ -1,4 +1,4 @@
-"""The models, training schedules and regularisers to try, chosen from the data's shape alone."""
+"""The models, training schedules and regularisers to try, chosen without the held-out rows."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from dropreg.networks import models
 from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
 from dropreg.training.scaling import Fenced, Standardize
-from dropreg.training.setting import Setting
+from dropreg.training.setting import SOLVE, Setting
 
 _NETWORKS = {
     "basic": models.BasicNetwork,
@@ -28,14 +28,19 @@ MODEL_NAMES = ("logistic", "linear", "mlp", *_NETWORKS)
 _LARGE_PASS = 2e8
 # The Gaussian penalty takes a quadrature for each logit. Past this many in a fit it is not tried.
 _MANY_LOGITS = 150_000
+_L1_SHARES = np.geomspace(0.7, 0.005, 12).tolist()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Candidate:
-    """A way to get from raw inputs to a model."""
+    """A way to get from raw inputs to a model.
+
+    With `relative_l1`, its L1 is a share of the weakest that makes every weight 0.
+    """
 
     setting: Setting
     standardize: Standardize
+    relative_l1: bool = False
 
     @property
     def name(self) -> str:
@@ -78,29 +83,70 @@ def default_setting(model: str, rows: int, features: int, classes: int) -> Setti
     return Setting(kind(outputs), learning_rate=rate, init=zeros, **options)
 
 
+def can_solve(setting: Setting, rows: int, features: int) -> bool:
+    """On large data, the passes that a solver needs cost more than a few epochs of SGD."""
+    return len(layers_of(setting.model)) == 1 and not _is_large(setting, rows, features)
+
+
+def _is_large(setting: Setting, rows: int, features: int) -> bool:
+    width = setting.model.outputs if len(layers_of(setting.model)) == 1 else 100
+    return rows * features * width > _LARGE_PASS
+
+
+def with_regularizer(setting: Setting, regularizer: Regularizer, solve: bool) -> Setting:
+    """Solved, if that is wanted and the problem allows it."""
+    convex = regularizer
+    if regularizer.penalty is None and setting.model.objective.loss == "squared":
+        drops = any(field == "keep" for field, _ in regularizer.strengths(setting.model))
+        convex = dataclasses.replace(regularizer, penalty="exact" if drops else None)
+    if solve and not Setting(setting.model, regularizer=convex).why_unsolvable():
+        return Setting(setting.model, regularizer=convex, optimizer=SOLVE)
+    return dataclasses.replace(setting, regularizer=regularizer)
+
+
 def candidate(
-    data: Dataset, setting: Setting, regularizer: Regularizer, power: float = 1
+    data: Dataset, setting: Setting, regularizer: Regularizer, solve: bool, power: float = 1
 ) -> Candidate:
     # A rare allele is no wild cell.
     bounded = data.x.dtype == np.int8 or data.features[0].alleles
     scaling = (Standardize if bounded else Fenced)(power=power, missing=data.missing)
-    return Candidate(dataclasses.replace(setting, regularizer=regularizer), scaling)
+    return Candidate(with_regularizer(setting, regularizer, solve), scaling)
+
+
+def l2_path(data: Dataset) -> list[float]:
+    """On standardised inputs, the strength that halves a typical weight is about features/rows."""
+    rows, features = data.x.shape
+    return [float(f"{features / rows * 10**power:.1g}") for power in np.arange(-3.5, 1, 0.5)]
 
 
 def default_candidates(
-    data: Dataset, setting: Setting, penalties: Sequence[str] | None
+    data: Dataset, setting: Setting, penalties: Sequence[str] | None, solve: bool
 ) -> list[Candidate]:
     """No regulariser, and L2, L1 and dropout at several strengths, alone and combined."""
     rows, features = data.x.shape
-    linear = len(layers_of(setting.model)) == 1
-    large = rows * features * (setting.model.outputs if linear else 100) > _LARGE_PASS
-    l2s: list[dict[str, Any]] = [{}, {"l2": 1e-3}, {"l2": 1e-2}, {"l2": 1e-1}]
+    linear, large = len(layers_of(setting.model)) == 1, _is_large(setting, rows, features)
+    # Wide data stays separable under dropout, so its optimum lies at infinity.
+    separable = bool(data.classes) and features >= rows
+    strengths = l2_path(data) if solve else [1e-3, 1e-2, 1e-1]
+    l2s: list[dict[str, Any]] = [{}, *({"l2": l2} for l2 in strengths)]
     if not linear:
         others: list[dict[str, Any]] = [{"l1": 1e-4}, {"keep": 0.8}, {"keep": 0.5}]
         others += [{"keep": 0.5, "max_norm": 2}, {"keep": 0.8, "unit_norm": True}]
         others += [] if large else [{"l1": 1e-3}, {"l1": 1e-2}]
     elif large:
         others = [{"l1": 1e-3}, {"keep": 0.8}]
+    elif solve:
+        others = [{"l1": share} for share in _L1_SHARES]
+        others += [{"l1": share, "l2": 0.03} for share in _L1_SHARES[1::3]]
+        dropping: list[dict[str, Any]] = [{"keep": keep} for keep in (0.9, 0.7, 0.5)]
+        if len(data.classes) < 3 and not separable:
+            penalty = "gaussian" if data.classes else "exact"
+            dropping += [{"l1": share, "keep": 0.8} for share in _L1_SHARES[3:8]]
+            dropping, penalties = (
+                [each | {"penalty": penalty} for each in dropping],
+                penalties or (),
+            )
+        others += dropping
     else:
         others = [{"l1": l1} for l1 in (1e-3, 3e-3, 1e-2, 2e-2, 5e-2)]
         others += [{"keep": keep} for keep in (0.9, 0.7, 0.5)]
@@ -112,8 +158,14 @@ def default_candidates(
         few &= bool(data.classes) or not linear
         penalties = ["taylor"] * possible + ["gaussian"] * (possible and few)
     others += [{"keep": 0.8, "penalty": penalty} for penalty in dict.fromkeys(penalties)]
-    candidates = [candidate(data, setting, Regularizer(**each)) for each in l2s + others]
+
+    def make(fields: dict[str, Any], power: float = 1) -> Candidate:
+        solved = solve and not (separable and "keep" in fields)
+        made = candidate(data, setting, Regularizer(**fields), solved, power)
+        return dataclasses.replace(made, relative_l1=solved and "l1" in fields)
+
+    candidates = list(map(make, l2s + others))
     if features > rows:
         # Columns of wide data tend to share a unit, so their spread may say how much they matter.
-        candidates += [candidate(data, setting, Regularizer(**each), power=0.5) for each in l2s]
+        candidates += [make(each, power=0.5) for each in l2s]
     return candidates

@@ -12,7 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dropreg.networks.regularizer import Regularizer
-from dropreg.studies.defaults import default_setting
+from dropreg.studies.defaults import can_solve, default_setting, with_regularizer
 from dropreg.studies.scores import class_logits, class_weights
 from dropreg.training.columns import Columns
 from dropreg.training.fitting import fit_setting
@@ -55,10 +55,14 @@ class _Estimator(BaseEstimator):
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def _fit(self, X: Any, y: Any, columns: Columns, classes: int, response: Response) -> Self:
+        schedule = self._given("epochs", "learning_rate", "batch_size")
         setting = dataclasses.replace(
-            default_setting(self.model, len(X), self.n_features_in_, classes),
-            regularizer=Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
-            **self._given("epochs", "learning_rate", "batch_size"),
+            default_setting(self.model, len(X), X.shape[1], classes), **schedule
+        )
+        setting = with_regularizer(
+            setting,
+            Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
+            not schedule and can_solve(setting, *X.shape),
         )
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         scaler = (Standardize if X.dtype.itemsize == 1 else Fenced)(missing=np.nan)
@@ -87,7 +91,7 @@ class DropoutRegressor(RegressorMixin, _Estimator):
     Args:
         model: A name that `train` takes.
         keep, l1, l2, max_norm, unit_norm: As in `Regularizer`.
-        epochs, learning_rate, batch_size: By default, chosen from the data's shape.
+        epochs, learning_rate, batch_size: Any of them makes a linear model train by SGD.
         random_state: A seed.
 
     Attributes:

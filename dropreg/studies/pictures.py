@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from dropreg.studies.scores import RegressionScores, Scores
@@ -16,7 +17,9 @@ def _short(name: str, most: int = 24) -> str:
     return name if len(name) <= most else name[: most - 1] + "…"
 
 
-def learning_curves(histories: list[dict[str, np.ndarray]], title: str) -> Figure:
+def learning_curves(histories: list[dict[str, np.ndarray]], title: str, unit: str) -> Figure:
+    """A fold that stops early keeps its last value."""
+    steps = max(len(history["loss"]) for history in histories)
     metrics = {"loss": "loss on the standardised target"}
     if "accuracy" in histories[0]:
         metrics = {"loss": "log loss, without penalties", "accuracy": "accuracy"}
@@ -25,11 +28,13 @@ def learning_curves(histories: list[dict[str, np.ndarray]], title: str) -> Figur
         figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
     ):
         for prefix, label in (("", "training"), ("validation_", "held out")):
-            curves = np.array([history[prefix + metric] for history in histories])
-            epochs = np.arange(1, curves.shape[1] + 1)
+            curves = np.array(
+                [each[prefix + metric].take(range(steps), mode="clip") for each in histories]
+            )
+            epochs = np.arange(1, steps + 1)
             axis.plot(epochs, curves.mean(0), label=label)
             axis.fill_between(epochs, curves.min(0), curves.max(0), alpha=0.2)
-        axis.set(xlabel="epoch", ylabel=metrics[metric])
+        axis.set(xlabel=unit, ylabel=metrics[metric])
         axis.legend(frameon=False)
     figure.suptitle(f"{title}: mean and range over {len(histories)} folds")
     return figure
@@ -47,7 +52,7 @@ def confusion_matrix(counts: np.ndarray, classes: list[str]) -> Figure:
         range(len(names)), names, rotation=90 if len(names) > 3 else 0, parse_math=False
     )
     axis.set_yticks(range(len(names)), names, parse_math=False)
-    for row, column in np.argwhere(counts) if len(classes) <= 60 else ():
+    for row, column in np.argwhere(counts).tolist() if len(classes) <= 60 else ():
         colour = "white" if shares[row, column] > 0.5 else "black"
         size = 11 if len(classes) < 12 else 7
         axis.text(
@@ -83,16 +88,22 @@ def fit(y: np.ndarray, predicted: np.ndarray, target: str) -> Figure:
     return figure
 
 
-def weights(table: pd.DataFrame, classes: list[str], target: str, folds: int) -> Figure:
+def weights(
+    table: pd.DataFrame, classes: list[str], target: str, folds: int, beats_chance: bool
+) -> Figure:
+    """Of two `classes`, the positive one comes last."""
     top = table.head(20)
     names = [_short(name, 32) for name in top["feature"]]
     effect = f"change in {_short(target)!r}"
+    sides = [f"{verb} {_short(target)!r}" for verb in ("lowers", "raises")]
     if "class" in top:
         names = [f"{name} → {_short(each)}" for name, each in zip(names, top["class"], strict=True)]
         effect = "change in the class's logit"
+        sides = ["counts against the class", "favours the class"]
     elif classes:
         effect = f"change in the log-odds of {_short(classes[1])!r}"
-    figure = _figure(8.5, 1.6 + 0.26 * len(top))
+        sides = [f"favours {_short(target)} = {_short(each)}" for each in classes]
+    figure = _figure(8.5, 2.1 + 0.26 * len(top))
     bars, shares = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
     places = np.arange(len(top))
     bars.barh(places, top["weight"], color=np.where(top["weight"] > 0, "tab:blue", "tab:orange"))
@@ -104,9 +115,13 @@ def weights(table: pd.DataFrame, classes: list[str], target: str, folds: int) ->
     shares.set(
         xlim=(0, folds), xticks=range(0, folds + 1, -(-folds // 5)), xlabel="folds that chose it"
     )
-    figure.suptitle(
-        f"The {len(top)} largest of {len(table):,} weights" if len(table) > 20 else "Weights"
-    )
+    title = f"The {len(top)} largest of {len(table):,} weights" if len(table) > 20 else "Weights"
+    doubt = "" if beats_chance else ", which may be noise: the model does not clearly beat chance"
+    figure.suptitle(title + doubt)
+    keys = [Patch(color="tab:orange"), Patch(color="tab:blue")]
+    labels = [f"a higher value {side}" for side in sides]
+    for text in figure.legend(keys, labels, loc="outside lower center").get_texts():
+        text.set_parse_math(False)
     return figure
 
 

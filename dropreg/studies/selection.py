@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ from dropreg.studies.scores import (
     usual_positive,
 )
 from dropreg.studies.study import Ranked, Study
+from dropreg.studies.suspects import check_codes, wild_targets
 from dropreg.studies.weights import weight_table
 from dropreg.training.cohorts import make_runs
 from dropreg.training.columns import Columns
@@ -33,7 +35,10 @@ from dropreg.training.cross_validation import assign_folds
 from dropreg.training.fitting import check_data, fit_setting
 from dropreg.training.holdout import HeldOut, Trial, hold_out
 from dropreg.training.response import Response
+from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
+from dropreg.training.solving import largest_l1
+from dropreg.training.workspace import Workspace
 
 ClassWeights = str | Mapping[Any, float] | None
 
@@ -44,6 +49,7 @@ class _Plan:
 
     data: Dataset
     setting: Setting
+    solve: bool
     scoring: Scoring
     response: Response
     seed: int
@@ -63,11 +69,13 @@ class _Plan:
         try:
             fold = assign_folds(self.seed, len(data.y), folds, names, data.groups)
         except ValueError as error:
-            advice = "--use COL if the groups' column is no id" if "groups" in str(error) else ""
+            advice = "--no-groups if the rows are unrelated" if "groups" in str(error) else ""
             if not advice and all(name.lstrip("-")[:1].isdigit() for name in data.classes or "-"):
                 advice = "--task regression if the target is a measurement"
             raise ValueError(f"{error}; give fewer --folds{advice and ', or '}{advice}") from None
         runs = make_runs([jax.random.key(self.seed)], [each.setting for each in candidates])
+        pairs = zip(runs, candidates, strict=True)
+        runs = [dataclasses.replace(run, relative_l1=each.relative_l1) for run, each in pairs]
         x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
         trials = []
         for left_out in left_out_folds(folds, nested):
@@ -76,6 +84,25 @@ class _Plan:
         scalers = [each.standardize for each in candidates]
         options: dict[str, Any] = {"response": self.response, "coefficients": self.linear}
         return fold, hold_out(runs, scalers, x, y, trials, self.progress, **options)
+
+    def candidate(self, regularizer: Regularizer) -> Candidate:
+        return defaults.candidate(self.data, self.setting, regularizer, self.solve)
+
+    def on_all_rows(self, candidates: list[Candidate]) -> list[Candidate]:
+        """With L1 as the number that the model of all rows gets."""
+        data, rows = self.data, np.arange(len(self.data.y))
+
+        @cache
+        def largest(scaler: Standardize) -> float:
+            workspace = Workspace(data.x, data.y, scaler, rows, response=self.response)
+            return largest_l1(self.setting.model, workspace, rows)
+
+        def absolute(each: Candidate) -> Candidate:
+            regularizer: Any = each.setting.regularizer
+            l1 = float(f"{regularizer.l1 * largest(each.standardize):.2g}")
+            return self.candidate(dataclasses.replace(regularizer, l1=l1))
+
+        return [absolute(each) if each.relative_l1 else each for each in candidates]
 
     def outputs(self, results: list[HeldOut]) -> list[np.ndarray]:
         return [self.scoring.outputs(result.logits) for result in results]
@@ -110,8 +137,8 @@ class _Plan:
             [result.log.history() for result in results],
             self.seed,
             fold,
-            weight_table(model, data.x, scaler, kernels) if kernels else None,
-            wild_cells(model, data.x, data.ids),
+            weight_table(model, data, scaler, kernels) if kernels else None,
+            wild_cells(model, data.x, data.ids) + wild_targets(data),
             self.response.class_weight,
         )
 
@@ -125,6 +152,7 @@ def _plan(
     progress: bool | None,
     options: dict[str, Any],
 ) -> _Plan:
+    check_codes(data)
     shape = *data.x.shape, len(data.classes)
     setting = model if isinstance(model, Setting) else defaults.default_setting(model, *shape)
     if setting.patience or "patience" in options:
@@ -145,8 +173,12 @@ def _plan(
         raise ValueError(
             "a numeric target needs a model of one output, under squared or Poisson loss"
         )
+    solve = isinstance(model, str) and options.keys() <= {"regularizer"}
+    solve &= defaults.can_solve(setting, *data.x.shape)
     setting = dataclasses.replace(setting, **options)
-    return _Plan(data, setting, scoring, response, check_count("seed", seed, minimum=0), progress)
+    return _Plan(
+        data, setting, solve, scoring, response, check_count("seed", seed, minimum=0), progress
+    )
 
 
 def train(
@@ -171,14 +203,18 @@ def train(
         folds: How many. They are stratified by class, and keep each group whole.
         seed: Sets the folds, weights and masks.
         progress: Show a bar; by default, only on a terminal.
-        **options: Fields of `Setting` to change. Without a regularizer, a linear model has L2 of
-            0.01 and "mlp" has keep 0.8.
+        **options: Fields of `Setting` to change. Without a regularizer, "mlp" has keep 0.8, and
+            a linear model's L2 is chosen as `compare` would. Any other field makes a linear model
+            train by SGD, and its L2 is then 0.01.
     """
-    if isinstance(model, str) and model in ("logistic", "linear", "mlp"):
-        usual = Regularizer(keep=0.8) if model == "mlp" else Regularizer(l2=0.01)
-        options.setdefault("regularizer", usual)
     plan = _plan(data, model, class_weight, positive, seed, progress, options)
-    chosen = defaults.candidate(data, plan.setting, plan.setting.regularizer)
+    regularizer = plan.setting.regularizer
+    if "regularizer" not in options and model in ("logistic", "linear", "mlp"):
+        if plan.solve and folds > 2:
+            path = [plan.candidate(Regularizer(l2=l2)) for l2 in defaults.l2_path(data)]
+            return dataclasses.replace(_select(plan, path, folds), ranking=[])
+        regularizer = Regularizer(keep=0.8) if model == "mlp" else Regularizer(l2=0.01)
+    chosen = plan.candidate(regularizer)
     fold, (results,) = plan.cross_validate([chosen], folds, False)
     return plan.conclude(chosen, fold, assemble(fold, plan.outputs(results)), results)
 
@@ -207,9 +243,17 @@ def compare(
     if isinstance(penalties, str) or (regularizers and penalties):
         raise ValueError("penalties is a list, and applies only to the default candidates")
     plan = _plan(data, model, class_weight, positive, seed, progress, options)
-    candidates = [defaults.candidate(data, plan.setting, each) for each in regularizers or ()]
-    candidates = candidates or defaults.default_candidates(data, plan.setting, penalties)
-    scoring, (fold, results) = plan.scoring, plan.cross_validate(candidates, folds, True)
+    candidates = list(map(plan.candidate, regularizers or ()))
+    candidates = candidates or defaults.default_candidates(
+        data, plan.setting, penalties, plan.solve
+    )
+    return _select(plan, candidates, folds)
+
+
+def _select(plan: _Plan, candidates: list[Candidate], folds: int) -> Study:
+    data, scoring = plan.data, plan.scoring
+    fold, results = plan.cross_validate(candidates, folds, True)
+    candidates = plan.on_all_rows(candidates)
     assessed = [assess(scoring, fold, data.y, plan.outputs(each)) for each in results]
     picks = np.argmin([each.inner_losses for each in assessed], axis=0)
     nested = np.stack([each.logits for each in assessed])[picks[fold], np.arange(len(fold))]
@@ -235,4 +279,4 @@ def compare(
         for index in sound
     ]
     diverged = [candidates[index].name for index in order[len(sound) :]]
-    return dataclasses.replace(study, ranking=ranking, diverged=diverged)
+    return dataclasses.replace(study, ranking=ranking, diverged=diverged, nested=True)

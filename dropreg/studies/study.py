@@ -18,6 +18,7 @@ from dropreg.studies.predictor import MODEL_FILE, Predictor
 from dropreg.studies.scores import RegressionScores, Scores
 from dropreg.studies.sheets import write_csv
 from dropreg.training.response import ClassWeight
+from dropreg.training.setting import SOLVE
 from dropreg.training.storage import PathLike
 
 # What only some studies write, and so would be left over from an earlier one.
@@ -76,8 +77,9 @@ class Study:
         histories: The chosen candidate's learning curves in each fold.
         fold: The one in which each row was held out.
         weights: For a linear model, a table of its features, the weightiest first.
-        notes: On wild cells.
+        notes: On wild cells and targets.
         ranking: After `compare`, every candidate that did not diverge, best first.
+        nested: Whether the regulariser was chosen, in each fold by the other folds alone.
     """
 
     data: Dataset
@@ -93,6 +95,7 @@ class Study:
     class_weight: ClassWeight
     ranking: list[Ranked] = dataclasses.field(default_factory=list)
     diverged: list[str] = dataclasses.field(default_factory=list)
+    nested: bool = False
 
     @property
     def confusion(self) -> np.ndarray:
@@ -137,7 +140,7 @@ class Study:
             "options": fitted.options,
             "folds": len(self.histories),
             "seed": self.seed,
-            "nested": bool(self.ranking),
+            "nested": self.nested,
             **self.scores._asdict(),
             **by_class,
             "ranking": [{k: v for k, v in each.items() if k != "scores"} for each in ranking],
@@ -147,6 +150,10 @@ class Study:
     def __repr__(self) -> str:
         model, folds = type(self.model.fitted.model).__name__, len(self.histories)
         title = f"{model} with {self.chosen}, by {folds}-fold cross-validation:"
+        if self.nested:
+            title = (
+                f"{model}, choosing its L2 ({self.chosen}) by nested {folds}-fold cross-validation:"
+            )
         if self.ranking:
             title = (
                 f"Choosing {model}'s regulariser this way, by nested {folds}-fold cross-validation:"
@@ -155,12 +162,15 @@ class Study:
             title = f"{title[:-1]} over {len(set(self.data.groups))} groups:"
         return "\n\n".join([*self._ranking_text(), f"{title}\n{self.scores}\n{self._verdict()}"])
 
+    @property
+    def _beats_chance(self) -> bool:
+        return (self.scores[1] or (0,))[0] > (self.chance if self.data.classes else 0)
+
     def _verdict(self) -> str:
-        scores, baseline = self.scores, self.chance if self.data.classes else 0
         verdict = "always predicting the mean scores 0"
         if self.data.classes:
-            verdict = f"always naming the largest class scores {baseline:.1%}"
-        if (scores[1] or (0,))[0] <= baseline:
+            verdict = f"always naming the largest class scores {self.chance:.1%}"
+        if not self._beats_chance:
             verdict += ", and the model is not clearly better"
         if self.model.positive is None:
             return verdict
@@ -203,7 +213,8 @@ class Study:
         from dropreg.studies import pictures  # matplotlib is slow to import
 
         data, title = self.data, self.chosen.removesuffix(", recalibrated")
-        drawn = {"learning-curves.png": pictures.learning_curves(self.histories, title)}
+        unit = "step of the solver" if self.model.fitted.options["optimizer"] == SOLVE else "epoch"
+        drawn = {"learning-curves.png": pictures.learning_curves(self.histories, title, unit)}
         if data.classes:
             drawn["confusion.png"] = pictures.confusion_matrix(self.confusion, data.classes)
         else:
@@ -212,8 +223,9 @@ class Study:
             margins = self.logits[:, positive] - self.logits[:, 1 - positive]
             drawn["roc.png"] = pictures.roc(data.y == positive, margins, self.scores)
         if self.weights is not None:
+            sides = data.classes[:: 1 if self.model.positive else -1]
             drawn["weights.png"] = pictures.weights(
-                self.weights, data.classes, data.target, len(self.histories)
+                self.weights, sides, data.target, len(self.histories), self._beats_chance
             )
         if self.ranking:
             rows = [(each.name, each.scores, each.within_noise) for each in self.ranking]

@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.names import by_name, name_of
 from dropreg.training import storage
 from dropreg.training.epoch import Progress
 from dropreg.training.history import Log
-from dropreg.training.setting import Setting
-from dropreg.training.step import Recipe
 
 # Saving takes at most about this share of the time.
 _TIME_SHARE = 0.1
@@ -32,19 +31,6 @@ def fingerprint(tree: Any) -> int:
     return checksum
 
 
-def describe_optimizer(setting: Setting) -> str | int:
-    """Its name; for an optax transformation, which has none, a checksum of the step's program."""
-    if isinstance(setting.optimizer, str):
-        return setting.optimizer
-    recipe = Recipe.of(setting)
-
-    def step(key: Array, x: Array) -> Any:
-        y = None if setting.model.unsupervised else jnp.zeros(1, int)
-        return recipe.step(key, recipe.start(setting.model.init(key, x)), x, y, jnp.ones(1, bool))
-
-    return zlib.crc32(jax.jit(step).lower(jax.random.key(0), jnp.ones((1, 1))).as_text().encode())
-
-
 class Checkpoint:
     """One file, tied to one run by `identity`: what the result depends on, by name."""
 
@@ -56,11 +42,17 @@ class Checkpoint:
     def restore(self, progress: Progress, log: Log, epochs: int) -> tuple[Progress, Log]:
         if not self._path.exists():
             return progress, log
+        fresh = _by_path(progress)
         with storage.reading(self._path, "checkpoint") as (header, arrays):
             identity, log = header["identity"], Log(**header["log"])
-            saved = [arrays[str(index)] for index in range(len(arrays))]
+            if "0" in arrays:
+                identity, arrays = self._from_version_1(identity, arrays, list(fresh))
         names = dict.fromkeys([*self._identity, *identity])
-        changed = [name for name in names if identity.get(name) != self._identity.get(name)]
+        changed = [
+            name for name in names if not _agree(name, identity.get(name), self._identity.get(name))
+        ]
+        if not changed and jax.tree.map(np.shape, arrays) != jax.tree.map(np.shape, fresh):
+            changed.append("optimizer's state")
         if log.epochs > epochs:
             changed.append(f"epochs (it has run {log.epochs})")
         if changed:
@@ -68,12 +60,41 @@ class Checkpoint:
                 f"checkpoint {self._path} belongs to a run that differs in {', '.join(changed)}; "
                 "delete it or name another file"
             )
-        return jax.device_put(jax.tree.unflatten(jax.tree.structure(progress), saved)), log
+
+        def saved(path: Any, leaf: Array) -> Array:
+            values = jnp.asarray(arrays[name_of(path)])
+            return jax.random.wrap_key_data(values, dtype=leaf.dtype) if _is_key(leaf) else values
+
+        return jax.tree.map_with_path(saved, progress), log
+
+    def _from_version_1(
+        self, identity: dict[str, Any], arrays: dict[str, Any], paths: list[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """It numbered its arrays, and knew an optax optimiser by a checksum that upgrades break."""
+        own = self._identity["optimizer"]
+        if isinstance(identity["optimizer"], int) and not isinstance(own, str):
+            identity = identity | {"optimizer": own}
+        names = {str(index): path for index, path in enumerate(paths)}
+        return identity, {names.get(index, index): array for index, array in arrays.items()}
 
     def save(self, progress: Progress, log: Log, last: bool) -> None:
         start = time.monotonic()
         if last or start >= self._due:
-            arrays = {str(index): leaf for index, leaf in enumerate(jax.tree.leaves(progress))}
             header = {"identity": self._identity, "log": dataclasses.asdict(log)}
-            storage.write(self._path, "checkpoint", header, arrays)
+            storage.write(self._path, "checkpoint", header, _by_path(progress))
             self._due = start + (time.monotonic() - start) / _TIME_SHARE
+
+
+def _is_key(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _by_path(progress: Progress) -> dict[str, Array]:
+    named = by_name(progress).items()
+    return {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in named}
+
+
+def _agree(name: str, saved: Any, own: Any) -> bool:
+    if name == "optimizer" and isinstance(saved, list) and isinstance(own, list):
+        return len(saved) == len(own) and np.allclose(saved, own, 1e-3, 1e-30, equal_nan=True)
+    return saved == own

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from dropreg.core.blocks import ceil_div, even_split
 from dropreg.core.devices import block_entries, device_memory
-from dropreg.networks.network import Network
+from dropreg.networks.network import OUTPUT, Network
 from dropreg.networks.regularizer import OFF
 from dropreg.training.setting import Setting
 from dropreg.training.spaces import choose_path
@@ -25,11 +25,15 @@ _COPIES = 8
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """One setting under one key. `seed` is the key's data."""
+    """One setting under one key. `seed` is the key's data.
+
+    With `relative_l1`, the solver takes L1 as a share of the weakest that makes every weight 0.
+    """
 
     setting: Setting
     seed: tuple[int, ...]
     key: Array
+    relative_l1: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,11 +83,14 @@ def make_cohorts(
     recipes = {run: Recipe.of(run.setting) for run in runs}
     groups: dict[tuple, list[Run]] = {}
     for run in runs:
-        setting, program = (
-            run.setting,
-            jax.tree.structure(dataclasses.replace(recipes[run], numbers={})),
-        )
+        setting = run.setting
+        structure = jax.tree.structure(dataclasses.replace(recipes[run], numbers={}))
         schedule = setting.batch_size, setting.patience is None, setting.epochs, setting.shuffle
+        # On wide data, runs with L1 are solved on a few columns.
+        program = (
+            structure,
+            setting.solves and features > rows and ("l1", OUTPUT) in setting.numbers(),
+        )
         groups.setdefault((choose_path(setting, rows, features)[0], program, schedule), []).append(
             run
         )
@@ -116,6 +123,9 @@ def _random_variables(model: Network, key: Array, features: int, dtype: Any) -> 
 
 def initial_variables(run: Run, features: int, dtype: Any) -> Any:
     """Random variables, with layers of the same name copied from `setting.init`."""
+    if run.setting.solves:
+        kernel = np.zeros((features, run.setting.model.outputs), dtype)
+        return {"params": {OUTPUT: {"kernel": kernel, "bias": kernel[0]}}}
     variables = _random_variables(run.setting.model, run.key, features, dtype)
     if run.setting.init is None:
         return variables

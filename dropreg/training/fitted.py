@@ -25,6 +25,7 @@ from dropreg.training.columns import Columns
 from dropreg.training.history import usable
 from dropreg.training.marginal import as_net
 from dropreg.training.scaling import Scaling, check_values, float_type, scale, slices
+from dropreg.training.setting import SOLVE
 
 _PLAIN_FIELDS = "options", "path", "path_reason", "diverged_at", "best_epoch"
 
@@ -94,8 +95,9 @@ class Fitted:
             if self.diverged_at
             else f"loss {losses[-1]:.4g}"
         )
+        unit = "solver steps" if self.options.get("optimizer") == SOLVE else "epochs"
         return (
-            f"<Fitted {type(self.model).__name__}: {len(losses)} epochs, {end}, {self.path} path>"
+            f"<Fitted {type(self.model).__name__}: {len(losses)} {unit}, {end}, {self.path} path>"
         )
 
     @property

@@ -13,11 +13,12 @@ from dropreg.core.checks import check_inputs, check_key
 from dropreg.core.devices import check_mesh
 from dropreg.networks.models import BasicNetwork
 from dropreg.networks.network import Network
-from dropreg.training.checkpoint import Checkpoint, describe_optimizer, fingerprint
+from dropreg.training.checkpoint import Checkpoint, fingerprint
 from dropreg.training.cohorts import Run, make_cohorts, make_runs
 from dropreg.training.columns import Columns
 from dropreg.training.fitted import Fitted
 from dropreg.training.loop import Job, Monitor, Split, run_jobs
+from dropreg.training.optimizers import behaviour
 from dropreg.training.response import Response
 from dropreg.training.scaling import Standardize, check_values
 from dropreg.training.setting import Setting
@@ -77,8 +78,10 @@ def fit(
             "standardize": check_standardize(standardize),
             "penalty": run.setting.regularizer.penalty,
             "path": job.cohort.path,
-            "optimizer": describe_optimizer(run.setting),
         }
+        if not isinstance(run.setting.optimizer, str):
+            shapes = jax.eval_shape(model.init, key, np.ones((1, 1), np.float32))["params"]
+            identity["optimizer"] = behaviour(run.setting.optimizer, shapes)
         if isinstance(model, BasicNetwork) and not model.objective.classifies:
             identity["loss"] = model.loss
         job = job._replace(checkpoint=Checkpoint(checkpoint, identity))

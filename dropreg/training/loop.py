@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,9 @@ from dropreg.training.cohorts import Cohort, Run
 from dropreg.training.epoch import Progress, keep_best, start_runs, train_runs, validate_runs
 from dropreg.training.fitted import Fitted
 from dropreg.training.history import Log
+from dropreg.training.solving import solve
 from dropreg.training.workspace import Outcome, Workspace
 
-Result = TypeVar("Result")
 Monitor = Callable[[Fitted], Mapping[str, Any]]
 
 
@@ -91,6 +91,12 @@ def _epoch(
 def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     cohort, workspace, _, monitor, checkpoint, _ = job
     setting, mesh = cohort.runs[0].setting, workspace.mesh
+    if setting.solves:
+        if monitor or checkpoint or mesh:
+            raise ValueError("optimizer='solve' takes no monitor, checkpoint or mesh")
+        solved = solve(cohort, workspace, *job.split)
+        bar.update(setting.epochs * len(solved))
+        return solved
     keys = jnp.stack([run.key for run in cohort.drivers])
     starts = [workspace.start(run, cohort.path)[1] for run in cohort.places]
     progress = start_runs(mesh, cohort.recipes, starts, setting.patience is not None)
@@ -131,7 +137,7 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     return outcomes(progress.best[0] if progress.best else progress.state.variables)
 
 
-def run_jobs(
+def run_jobs[Result](
     jobs: Sequence[Job], finish: Callable[[Job, Outcome], Result], progress: bool | None
 ) -> dict[Run, list[Result]]:
     """Trains each job's cohort, and gives what `finish` makes of each run, in the jobs' order."""

@@ -1,8 +1,8 @@
 """Our own models as something to measure, and their penalty as a term of the training loss."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,10 +14,12 @@ from dropreg.models.linear import Linear
 from dropreg.models.marks import mark_site
 from dropreg.models.masked import MaskedModel
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import site_laws
-from dropreg.networks.network import OUTPUT, Network, Outputs, Wiring, layers_of
+from dropreg.networks.network import OUTPUT, Network, Outputs, Training, Wiring, layers_of
+from dropreg.routes import one_probe, strengths
 from dropreg.routes.case import Case
 from dropreg.routes.method import PENALTIES
+from dropreg.routes.second_order import taylor_terms
+from dropreg.routes.tempering import temper
 from dropreg.training.scaling import Scaling, scale
 
 # A step needs a gradient, not three digits, and this rule still integrates cubics exactly.
@@ -53,17 +55,42 @@ def as_net(
     return DropoutNet((variables, scaling), forward, objective.activation, objective.loss)
 
 
+def _taylor(case: Case, _: Array) -> Array:
+    return case.simplest().map(lambda block: temper(block, taylor_terms(block).sum(1)))
+
+
+def _with_implicit(case: Case, key: Array) -> Array:
+    terms = one_probe.terms(case, key)
+    return terms.explicit + terms.implicit
+
+
+def _l2(weighted: bool, case: Case, key: Array) -> Array:
+    return strengths.l2_terms(case, key, strengths.weights_of(case), weighted, num_probes=1)
+
+
+_TERMS: dict[str, Callable[[Case, Array], Array]] = {
+    "exact": lambda case, _: PENALTIES["exact"](case),
+    "gaussian": lambda case, _: PENALTIES["gaussian"](case, num_points=_TRAINING_POINTS),
+    "taylor": _taylor,
+    "explicit": lambda case, key: one_probe.terms(case, key).explicit,
+    "explicit+implicit": _with_implicit,
+    "matched_l2": partial(_l2, False),
+    "weighted_l2": partial(_l2, True),
+}
+
+
 def marginal_penalties(
     name: str,
     model: Network,
     variables: Any,
-    keep: Mapping[str, Array],
+    training: Training,
     x: Array,
     targets: Targets,
     outputs: Outputs,
 ) -> Array:
-    """Each row's penalty by the route `name`, given the step's clean `outputs`."""
+    """Each row's penalty by the term `name`, given the step's clean `outputs`."""
     masked: MaskedModel
+    keep = training.keep
     if set(keep) == {layer.source for layer in layers_of(model) if layer.name == OUTPUT}:
         # The step has loaded this head already.
         masked, (rate,) = Linear(variables["params"][OUTPUT]["kernel"]), keep.values()
@@ -71,6 +98,6 @@ def marginal_penalties(
     else:
         masked, inputs, _ = as_net(model, variables, None, keep).bind(x)
         clean = None
-    laws = site_laws(masked.sites, keep, "bernoulli", masked.dtype)
+    laws = masked.laws(keep)
     case = Case(masked, laws, targets.objective, inputs, targets.y, targets.weights, clean)
-    return PENALTIES[name](case, **({"num_points": _TRAINING_POINTS} if name == "gaussian" else {}))
+    return _TERMS[name](case, training.key)

@@ -1,9 +1,10 @@
-"""SGD and Adam with Keras's arithmetic, as optax transformations of traced numbers."""
+"""SGD and Adam with Keras's arithmetic, and telling any optax transformations apart."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -35,3 +36,47 @@ def get_optimizer(
     elif optimizer == "adam":
         optimizer = _adam(learning_rate)
     return optax.with_extra_args_support(optimizer)
+
+
+def behaviour(optimizer: optax.GradientTransformation, shapes: Any) -> list[float]:
+    """The sizes of its updates and state on fixed problems, which upgrades of JAX leave alone.
+
+    Late steps show schedules, gradients of 0 show decay, small ones ε, and large ones clipping.
+    """
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def small(leaf: Any) -> Array:
+        shape = np.minimum(leaf.shape, 3)
+        return jnp.cos(jnp.arange(shape.prod(), dtype=leaf.dtype)).reshape(shape)
+
+    def size(leaves: Any) -> Array:
+        numeric = [
+            leaf for leaf in jax.tree.leaves(leaves) if jnp.issubdtype(leaf.dtype, jnp.number)
+        ]
+        return jnp.array([jnp.abs(leaf).sum().astype(float) for leaf in numeric])
+
+    def probe(step: Array, scale: Array) -> Array:
+        def loss(params: Any) -> Array:
+            squares = optax.tree.sum(jax.tree.map(lambda leaf: (leaf - 2) ** 2, params))
+            return scale.astype(squares.dtype) * squares
+
+        def update(state: Any, _: None) -> tuple[Any, Array]:
+            value, grad = jax.value_and_grad(loss)(params)
+            updates, state = optimizer.update(
+                grad, state, params, value=value, grad=grad, value_fn=loss
+            )
+            return state, size(updates).sum()
+
+        def advanced(leaf: Any) -> Any:
+            counts = jnp.ndim(leaf) == 0 and jnp.result_type(leaf) == jnp.int32
+            return step if counts else leaf
+
+        params = jax.tree.map(small, shapes)
+        state, moves = jax.lax.scan(
+            update, jax.tree.map(advanced, optimizer.init(params)), length=3
+        )
+        return jnp.append(moves, jnp.log1p(size(state)).sum())
+
+    steps = np.append(0, 2 ** np.arange(24)).astype(np.int32)
+    probes = np.repeat(steps, 4), np.tile(np.float32([0, 1e-7, 1, 1e3]), len(steps))
+    return jax.jit(lambda: jax.lax.map(lambda each: probe(*each), probes))().ravel().tolist()

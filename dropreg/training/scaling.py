@@ -157,16 +157,17 @@ class Fenced(Standardize):
 
     def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
         parts, dtype = [], float_type(x)
+        largest = float(np.finfo(dtype).max)
         for columns in slices(x.shape[1], len(rows)):
             ordered = np.ascontiguousarray(x[rows, columns].T, dtype)
             ordered.sort()
-            last = np.maximum(len(rows) - 1 - np.isnan(ordered).sum(1), 0)
+            last = (len(rows) - 1 - np.isnan(ordered).sum(1)).clip(0)
             trimmed = partial(_trimmed, ordered, last)
 
-            few = np.minimum(np.maximum(last // 100, 2), last // 10)
+            few = (last // 100).clip(2, last // 10)
             usual = trimmed(few, few)
             usual = np.where(usual[0] < usual[1], usual, trimmed(0 * few, 0))
-            tame = tame_range(usual).clip(np.finfo(dtype).min, np.finfo(dtype).max).astype(dtype)
+            tame = tame_range(usual).clip(-largest, largest).astype(dtype)
             wild = np.stack(
                 [(ordered < tame[0, :, None]).sum(1), (ordered > tame[1, :, None]).sum(1)]
             )

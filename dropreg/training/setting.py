@@ -7,11 +7,12 @@ import numpy as np
 import optax
 
 from dropreg.core.checks import check_count, check_name, is_traced
-from dropreg.networks.network import Network
+from dropreg.networks.network import Network, layers_of
 from dropreg.networks.regularizer import Regularizer, Strengths
 from dropreg.training.optimizers import DEFAULT_LEARNING_RATES
 
 LEARNING_RATE, MOMENTUM = ("learning_rate", ""), ("momentum", "")
+SOLVE = "solve"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +22,8 @@ class Setting:
     Attributes:
         model: One of dropreg's models.
         regularizer: Its regularisers.
-        optimizer: "sgd", "adam", or any optax transformation.
+        optimizer: "sgd", "adam", or any optax transformation. For a linear model, "solve" finds
+            the optimum, and has no use for a rate, epochs, batches or `init`.
         learning_rate: 0.01 for SGD and 0.001 for Adam by default. An optax transformation has its
             own, and this one then only scales `weight_decay`.
         momentum: For SGD.
@@ -59,6 +61,8 @@ class Setting:
             object.__setattr__(self, "regularizer", Regularizer())
         if not isinstance(self.regularizer, Regularizer):
             raise TypeError(f"regularizer must be a dropreg.Regularizer, got {self.regularizer!r}")
+        if isinstance(self.optimizer, optax.MultiSteps):
+            object.__setattr__(self, "optimizer", self.optimizer.gradient_transformation())
         for field in ("epochs", "batch_size"):
             check_count(field, getattr(self, field))
         if self.patience is not None:
@@ -77,12 +81,37 @@ class Setting:
             raise ValueError("momentum applies only to optimizer='sgd'")
         decays = any(field == "weight_decay" for field, _ in numbers)
         if not isinstance(self.optimizer, optax.GradientTransformation):
-            check_name("optimizer", self.optimizer, DEFAULT_LEARNING_RATES)
+            check_name("optimizer", self.optimizer, [*DEFAULT_LEARNING_RATES, SOLVE])
+            if self.solves and (obstacle := self.why_unsolvable()):
+                raise ValueError(f"optimizer='solve' {obstacle}")
         elif decays != (rate is not None):
             raise ValueError(
                 "an optax optimizer has its own learning rate; give learning_rate with it only, "
                 "and always, to scale weight_decay"
             )
+
+    @property
+    def solves(self) -> bool:
+        return isinstance(self.optimizer, str) and self.optimizer == SOLVE
+
+    def why_unsolvable(self) -> str | None:
+        fields = {field for field, _ in self.regularizer.strengths(self.model)}
+        objective, penalty = self.model.objective, self.regularizer.penalty
+        # Softmax's Gaussian rule is not smooth, and the Taylor term is convex only if it is exact.
+        convex = ["exact"] + ["gaussian"] * objective.separable
+        convex += ["taylor"] * (objective.loss == "squared")
+        obstacles = {
+            "is for linear, logistic, softmax and Poisson regression": (
+                len(layers_of(self.model)) > 1
+                or (objective.loss == "squared" and objective.activation != "identity")
+            ),
+            "takes only l1, l2 and keep as regularisers": fields - {"l1", "l2", "keep"},
+            f"draws no masks, so this model's dropout needs a penalty among {convex}": (
+                "keep" in fields and penalty not in convex
+            ),
+            "takes no learning_rate or patience": self.learning_rate or self.patience,
+        }
+        return next((reason for reason, applies in obstacles.items() if applies), None)
 
     def numbers(self) -> Strengths:
         """What is traced, so that settings which differ only in these share a compiled program."""
@@ -95,6 +124,8 @@ class Setting:
 
     def summary(self) -> dict[str, Any]:
         """The options as plain values, to be saved with the result."""
+        if self.solves:
+            return {"optimizer": SOLVE}
         fields = "momentum", "epochs", "batch_size", "patience", "shuffle"
         named = isinstance(self.optimizer, str)
         unusual = {} if self.compute_dtype == "float32" else {"compute_dtype": self.compute_dtype}

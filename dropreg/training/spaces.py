@@ -29,7 +29,9 @@ def choose_path(setting: Setting, rows: int, features: int) -> tuple[str, str]:
         "row_space=False was given": not setting.row_space,
         f"{features} features do not outnumber {rows} rows": features <= rows,
         f"the Gram matrix of more than {MAX_ROWS} rows is too large": rows > MAX_ROWS,
-        "only SGD is known to commute with rotations of the input": setting.optimizer != "sgd",
+        "only SGD is known to commute with rotations of the input": not (
+            setting.solves or setting.optimizer == "sgd"
+        ),
         "L1 on the first layer does not commute with rotations of the input": any(
             ("l1", name) in numbers for name in first_layers
         ),

@@ -13,6 +13,7 @@ from jax import Array
 from dropreg.core.checks import as_real_array, check_finite, check_inputs, check_key, valid_keep
 from dropreg.core.masks import as_threefry
 from dropreg.core.numerics import full_precision
+from dropreg.core.objective import Objective
 from dropreg.core.targets import Targets, check_targets
 from dropreg.networks.network import INPUT, Network, Training, Wiring
 from dropreg.networks.regularizer import Regularizer, Strengths, constrain, decay, penalties
@@ -47,6 +48,12 @@ def check_model_targets(model: Network, y: Any, rows: int, argument: str = "y") 
     return y
 
 
+def row_accuracies(objective: Objective, z: Array, y: Array) -> Array:
+    if objective.activation == "softmax":
+        return (z.argmax(1) == y.argmax(1)).astype(z.dtype)
+    return ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
+
+
 def measure(
     model: Network,
     variables: Any,
@@ -74,15 +81,11 @@ def measure(
         y = model.objective.dense(targets.y, z)
         rows["loss"] = model.objective.value(z, y).sum(1) * targets.weights
     if penalty and training and training.keep:
-        rows["loss"] += marginal_penalties(
-            penalty, model, variables, training.keep, x, targets, outputs
-        )
+        rows["loss"] += marginal_penalties(penalty, model, variables, training, x, targets, outputs)
     if weights is not None:
         rows["loss"] *= weights.astype(z.dtype)
-    if model.objective.activation == "sigmoid":
-        rows["accuracy"] = ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
-    elif model.objective.activation == "softmax":
-        rows["accuracy"] = (z.argmax(1) == y.argmax(1)).astype(z.dtype)
+    if model.objective.classifies:
+        rows["accuracy"] = row_accuracies(model.objective, z, y)
     if outputs.reconstruction is not None:
         rows["reconstruction"] = ((outputs.reconstruction - x) ** 2).mean(1)
     real = mask.astype(z.dtype)
@@ -206,6 +209,8 @@ def make_step(
         momentum=momentum,
         compute_dtype=compute_dtype,
     )
+    if setting.solves:
+        raise ValueError("optimizer='solve' takes no steps; pass it to fit")
     recipe = Recipe.of(setting)
 
     def step(key: Array, state: State, x: Any, y: Any = None, mask: Any = None) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -17,8 +17,6 @@ from dropreg.training.history import Log
 from dropreg.training.response import Response
 from dropreg.training.scaling import Scaling, Standardize, find_origin, float_type
 from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
-
-Result = TypeVar("Result")
 
 
 class Workspace:
@@ -45,7 +43,7 @@ class Workspace:
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
 
-    def _once(self, name: Any, build: Callable[[], Result]) -> Result:
+    def _once[Result](self, name: Any, build: Callable[[], Result]) -> Result:
         with self._lock:
             if name not in self._cache:
                 self._cache[name] = build()

@@ -36,6 +36,7 @@ def run(capsys, *words):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_train_then_predict_and_gap(file, capsys, tmp_path):
     result = json.loads(run(capsys, "train", file, "--target", "kind", "--keep", "0.7", "--json"))
     assert (result["samples"], result["features"], result["out"]) == (60, 4, "dropreg-train-1")
@@ -63,6 +64,7 @@ def test_train_then_predict_and_gap(file, capsys, tmp_path):
     assert "anisotropy" in run(capsys, "gap", result["out"], "new.csv")
 
 
+@pytest.mark.slow
 def test_gap_measures_the_whole_model_against_labels_if_there_are_any(capsys, tmp_path):
     x, y = load_iris(return_X_y=True, as_frame=True)
     names = np.array(["setosa", "versicolor", "virginica"])[y]
@@ -136,6 +138,7 @@ def test_earlier_results_are_kept_unless_asked(file, capsys, tmp_path):
     assert json.loads(saved.read_text())["seed"] == 1
 
 
+@pytest.mark.slow
 def test_compare_prints_a_ranking_and_draws_it(capsys, tmp_path):
     text = run(capsys, "compare", "wine", "--folds", "3", "--epochs", "20", "--out", str(tmp_path))
     result = json.loads((tmp_path / "results.json").read_text())
@@ -176,6 +179,7 @@ def test_recalibration_is_lda_and_folds_into_the_saved_model():
     np.testing.assert_allclose(recalibration.fold_into(fitted).outputs(data.x), expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_pure_noise_scores_at_chance(tmp_path):
     accuracies = []
     for seed in range(6):

@@ -11,7 +11,10 @@ from sklearn.linear_model import LogisticRegression
 
 import dropreg
 from dropreg.cli.main import main
+from dropreg.studies.association import beyond_chance
 from dropreg.studies.scores import Classes
+from dropreg.studies.suspects import check_codes, wild_targets
+from dropreg.training.scaling import Standardize
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 8))
@@ -62,19 +65,20 @@ def test_copies_of_rows_do_not_narrow_the_interval(study):
 def test_class_weights_are_scikit_learns(class_weight, study):
     x, y = (X - X.mean(0)) / X.std(0), FRAME["dx"]
     total = 200 if class_weight == "balanced" else 200 + 3 * ILL.sum()
-    expected = LogisticRegression(C=1 / (0.02 * total), class_weight=class_weight, tol=1e-8).fit(
-        x, y
-    )
+    expected = LogisticRegression(alpha=0.02 * total, class_weight=class_weight, tol=1e-8).fit(x, y)
     model = dropreg.DropoutClassifier(keep=None, l2=0.01, class_weight=class_weight).fit(x, y)
     np.testing.assert_allclose(model.coef_, expected.coef_, atol=2e-3)
     np.testing.assert_allclose(model.intercept_, expected.intercept_, atol=2e-3)
-    weighted = dropreg.train(study.data, class_weight=class_weight)
+    weighted = dropreg.train(
+        study.data, class_weight=class_weight, regularizer=dropreg.Regularizer(l2=0.01)
+    )
     np.testing.assert_allclose(
         weighted.model.fitted.outputs(8 + X)[:, 0], expected.predict_proba(x)[:, 1], atol=2e-3
     )
     assert weighted.scores.sensitivity > study.scores.sensitivity + 0.15
 
 
+@pytest.mark.slow
 def test_weights_of_several_classes_and_of_wide_data(saved):
     rng, y = np.random.default_rng(1), np.arange(60) % 3
     x = rng.normal(size=(60, 150)) + 4 * np.eye(150)[y]
@@ -164,3 +168,92 @@ def test_columns_of_any_size_give_the_same_model(offset, size, study, saved):
     np.testing.assert_allclose(
         dropreg.predict(other.model, saved(frame[:1])).probabilities, expected, atol=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("column", "code", "cells"),
+    [("g0", -999, 1), ("g1", -999, 60), ("g1", 999.9, 3), ("flag", 99, 9), ("income", -9, 9)],
+)
+def test_a_code_for_missing_values_is_a_question(column, code, cells, saved):
+    frame = FRAME.assign(
+        flag=1 * (X[:, 2] > 0), income=np.exp(8 + X[:, 3]), age=99 - FRAME.index % 60
+    )
+    check_codes(dropreg.read(saved(frame), "g0"))
+    frame.loc[: cells - 1, column] = code
+    with pytest.raises(ValueError, match=rf"{cells} of the cells of '{column}'.*--missing {code},"):
+        dropreg.train(dropreg.read(path := saved(frame), "g0"))
+    for answer in "missing", "not_missing":
+        check_codes(dropreg.read(path, "g0", **{answer: str(code)}))
+
+
+def test_wild_targets_are_named(saved):
+    frame = FRAME.assign(g0=1.7e9 + X[:, 0])
+    assert wild_targets(dropreg.read(saved(frame), "g0")) == []
+    frame = FRAME.copy()
+    frame.loc[[3, 50], "g0"] = 812, -500
+    (note,) = dropreg.train(dropreg.read(saved(frame), "g0")).notes
+    assert "812 in sample '4', -500 in sample '51'" in note
+
+
+def test_shifted_codes_and_some_rows_in_another_unit(saved):
+    frame = FRAME.assign(g5=1 * (X[:, 5] > 1.4), g6=100 + 20 * X[:, 6], g7=np.exp(1 + X[:, 7]))
+    model = dropreg.train(dropreg.read(saved(frame), "dx")).model
+
+    def notes(new, **options):
+        return " ".join(dropreg.predict(model, saved(new), **options).notes)
+
+    def mixed(rows):
+        return frame.assign(g6=frame["g6"] / np.where(frame.index < rows, 18, 1))
+
+    assert notes(frame) == notes(frame[:1]) == ""
+    changed = frame.assign(g5=frame["g5"] + 1), mixed(30), frame.assign(g7=10 * frame["g7"])
+    for name, new in zip(["g5", "g6", "g7"], changed, strict=True):
+        with pytest.raises(ValueError, match=rf"outside their range .*'{name}'.*--any-scale"):
+            notes(new)
+        assert f"'{name}' ran from" in notes(new, any_scale=True)
+    assert "in sample '1' (1 of 200 samples)" in notes(mixed(1))
+    assert "'g0' ran from" in notes(frame[:1].assign(g0=16))
+    frame.loc[6, ["g0", "g1", "g2"]] *= 2.2
+    assert "in sample '7', so do not trust" in notes(frame)
+
+
+def test_weights_are_those_of_the_positive_class(study):
+    other = dropreg.train(study.data, positive="control")
+    for each, name, sign in (study, "case", 1), (other, "control", -1):
+        first = each.weights.iloc[0]
+        assert (np.sign(first["weight"]), np.sign(first["per_unit"])) == (sign, sign)
+        assert (first["feature"], first["favours"]) == ("g0", "case")
+        picture = each._pictures()["weights.png"]
+        assert f"log-odds of '{name}'" in picture.axes[0].get_xlabel()
+        assert picture.legends[0].texts[1].get_text() == f"a higher value favours dx = {name}"
+
+
+@pytest.mark.parametrize("features", [8, 150])
+def test_noise_is_not_chosen(features, saved):
+    frame = pd.DataFrame(np.random.default_rng(1).normal(size=(60, features))).add_prefix("g")
+    study = dropreg.train(dropreg.read(saved(frame.assign(y=np.arange(60) % 2)), "y"), folds=3)
+    assert study.weights["chosen"].max() == 0
+    # The wide draw happens to score above chance, and still has no chosen feature.
+    title = study._pictures()["weights.png"].get_suptitle()
+    assert ("may be noise" in title) == ("not clearly better" in str(study)) == (features == 8)
+
+
+def associated(x, y, groups=None):
+    x = x.astype(np.float32)
+    return beyond_chance(x, Standardize().fit(x, np.arange(len(x))), y[:, None], groups)[:, 0]
+
+
+@pytest.mark.parametrize("kind", ["narrow", "wide", "people"])
+def test_noise_seldom_passes_for_an_association(kind):
+    rng, person = np.random.default_rng(0), np.arange(200) // (5 if kind == "people" else 1)
+    groups, width = person if kind == "people" else None, 300 if kind == "wide" else 10
+    draws = (rng.normal(size=(200, 1 + width))[person] for _ in range(200))
+    assert np.mean([associated(x[:, 1:], x[:, 0], groups).any() for x in draws]) <= 0.05
+
+
+def test_effects_within_people_or_behind_another_feature_are_found():
+    after = np.arange(200) % 2
+    found = associated(X + np.outer(after, np.arange(8) == 0), after, np.arange(200) // 2)
+    assert np.flatnonzero(found).tolist() == [0]
+    x = np.column_stack([X[:, 0], X[:, 0] + X[:, 1] / 10, X[:, 2]])
+    assert associated(x, X[:, 1] + X[:, 3] / 2).tolist() == [True, True, False]

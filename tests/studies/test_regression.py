@@ -32,6 +32,7 @@ def run(capsys, words):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_train_predict_and_gap_on_a_numeric_target(file, capsys, tmp_path):
     result = json.loads(run(capsys, f"train {file} --target y --l2 0.05 --json --out r"))
     held_out = pd.read_csv("r/out-of-fold.csv")
@@ -82,6 +83,7 @@ def test_compare_nests_a_numeric_target_and_scales_it_by_training_rows(file, tmp
     np.testing.assert_array_equal(honest.logits[first], changed.logits[first])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "least"), [("mlp", 0.9), ("residual-concat", 0.8)])
 def test_networks_regress(model, least, file):
     options = {"epochs": 8} if model != "mlp" else {}
@@ -111,6 +113,7 @@ def test_the_interval_of_r2_covers_also_when_rows_come_in_groups():
     assert naive < 0.75 < 0.9 < grouped < 0.99
 
 
+@pytest.mark.slow
 def test_the_regressors_coefficients_are_those_of_ridge():
     x, y = load_diabetes(return_X_y=True, scaled=False)
     model = dropreg.DropoutRegressor(keep=None, l2=0.25).fit(x, y)

@@ -35,6 +35,7 @@ def test_frames_with_other_columns_are_refused_everywhere(tmp_path):
         np.testing.assert_array_equal(fitted.predict(same), fitted.predict(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
 def test_batched_keys_of_any_kind_act_as_they_do_alone(impl):
     keys, model = (

@@ -25,7 +25,7 @@ def test_l2_logistic_regression_reaches_scikit_learns_optimum():
     model = dropreg.LogisticRegression()
     fitted = dropreg.fit(KEY, model, x, y, regularizer=Regularizer(l2=0.01), **options)
     scaled = (x - x.mean(0)) / x.std(0)
-    peer = linear_model.LogisticRegression(C=1 / (0.02 * len(x)), tol=1e-10).fit(scaled, y)
+    peer = linear_model.LogisticRegression(alpha=0.02 * len(x), tol=1e-10).fit(scaled, y)
     np.testing.assert_allclose(fitted.outputs(x)[:, 0], peer.predict_proba(scaled)[:, 1], atol=2e-3)
     np.testing.assert_array_equal(fitted.predict(x), peer.predict(scaled))
 

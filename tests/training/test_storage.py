@@ -1,3 +1,5 @@
+import itertools
+import json
 import shutil
 import subprocess
 import sys
@@ -10,11 +12,19 @@ import pytest
 
 import dropreg
 from dropreg.training import storage
+from dropreg.training.optimizers import behaviour
 
 KEY = jax.random.key(0)
 X = np.sin(np.arange(120.0)).reshape(30, 4)
 Y = np.arange(30) % 3
 VERSION_1 = Path(__file__).with_name("model-v1.npz")
+
+
+@pytest.fixture
+def promotion():
+    """optax mixes integers and floats."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def train(x=X, **options):
@@ -92,6 +102,7 @@ def test_damaged_foreign_and_newer_files_are_refused(tmp_path, monkeypatch):
         dropreg.load(path)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     script = f"""
 import os, runpy, sys
@@ -109,12 +120,59 @@ runpy.run_path({__file__!r})["train"](checkpoint=sys.argv[1], monitor=die_in_epo
     assert_same(resumed, train())
 
 
-def test_a_checkpoint_tells_optax_optimizers_apart(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rate: optax.MultiSteps(optax.adam(rate), 3),
+        lambda rate: optax.noisy_sgd(rate, key=jax.random.key(1)),
+        optax.lbfgs,
+    ],
+    ids=["MultiSteps", "a key in its state", "a line search"],
+)
+@pytest.mark.usefixtures("promotion")
+def test_any_optax_optimizer_resumes(make, tmp_path):
     options = {"checkpoint": tmp_path / "run", "momentum": 0}
-    train(optimizer=optax.sgd(1e-3), epochs=1, **options)
-    assert len(train(optimizer=optax.sgd(1e-3), epochs=2, **options).history["loss"]) == 2
+    optimizer = make(0.01)
+    train(optimizer=make(0.01), epochs=1, **options)
+    with np.load(tmp_path / "run") as saved:
+        assert "state/variables/params/hidden_0/kernel" in saved
+    assert_same(train(optimizer=optimizer, **options), train(optimizer=optimizer, momentum=0))
     with pytest.raises(ValueError, match="differs in optimizer"):
-        train(optimizer=optax.sgd(1e-5), **options)
+        train(optimizer=make(0.02), **options)
+
+
+@pytest.mark.usefixtures("promotion")
+def test_optimizers_are_told_apart_by_what_they_do():
+    def late(step):
+        return optax.adam(optax.piecewise_constant_schedule(1e-3, {step: 0.1}))
+
+    optimizers = [
+        *(optax.adam(1e-3, **each) for each in ({}, {"b1": 0.8}, {"b2": 0.99}, {"eps": 1e-7})),
+        *(optax.adamw(1e-3, weight_decay=each) for each in (1e-4, 1e-5)),
+        *(optax.chain(optax.clip_by_global_norm(each), optax.sgd(0.1)) for each in (50, 100)),
+        *(optax.MultiSteps(optax.sgd(0.1), each).gradient_transformation() for each in (64, 128)),
+        late(5_000),
+        late(50_000),
+    ]
+    found = [behaviour(each, {"kernel": np.ones((4, 5), "f")}) for each in optimizers]
+    for first, second in itertools.combinations(found, 2):
+        assert not np.allclose(first, second, 1e-3, 1e-30)
+
+
+@pytest.mark.usefixtures("promotion")
+def test_an_optax_run_of_format_version_1_resumes(tmp_path):
+    path = shutil.copy(VERSION_1.with_name("checkpoint-optax-v1.npz"), tmp_path)
+    options = {"checkpoint": path, "momentum": 0, "regularizer": None}
+    with pytest.raises(ValueError, match="differs in optimizer"):
+        train(optimizer=optax.sgd(0.01), **options)
+    with np.load(path) as saved:
+        losses = json.loads(saved["header"].item())["log"]["columns"]["loss"]
+    options["optimizer"] = optax.adam(0.01)
+    resumed, whole = train(**options), train(**options | {"checkpoint": None})
+    assert resumed.history["loss"][:2].tolist() == losses
+    # Not the weights: Adam blows up the rounding in the gradient of a bias before batch norm.
+    np.testing.assert_allclose(resumed.history["loss"], whole.history["loss"], atol=1e-4)
 
 
 def test_a_row_space_run_can_be_extended_but_not_changed(tmp_path):
