@@ -10,11 +10,16 @@ jax.config.update("jax_num_cpu_devices", 3)
 # Compiling takes most of the time of small tests, and takes half as long without optimisation.
 if not os.environ.get("DROPREG_OPTIMISE"):
     jax.config.update("jax_disable_most_optimizations", True)
-    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
-    if jax.__version_info__ < (0, 11):  # later versions have only the slower compiler
-        flags.append("--xla_cpu_use_fusion_emitters=false")
-    os.environ["DROPREG_XLA_FLAGS"], os.environ["XLA_FLAGS"] = flags[0], " ".join(flags)
+    flags = os.environ.setdefault("DROPREG_XLA_FLAGS", os.environ.get("XLA_FLAGS", ""))
+    os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_parallel_codegen_split_count=1"
     collect_ignore = ["penalty/test_sizes.py"]  # test_compiler.py runs them with it
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Each compiled kernel takes a few memory maps, and Linux allows a process only 65,530."""
+    yield
+    jax.clear_caches()
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -31,6 +36,7 @@ def x64():
 @pytest.fixture
 def compilations():
     """A list that grows by one for each program that XLA compiles."""
+    jax.random.key(0)  # which compiles too, the first time
     events = []
 
     def listen(name, _duration, **_):

@@ -17,6 +17,7 @@ from dropreg import penalty
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1e-6, 1 - 1e-7])
 def test_extreme_rates_are_enumerated_and_sampled_rightly(keep):
     head, case = oracles.random_case(("relu", "squared")), Case("relu")

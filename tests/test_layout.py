@@ -18,6 +18,7 @@ ALLOWED = {
     "models": {"core"},
     "routes": {"core", "models"},
     "penalty": {"core", "models", "routes"},
+    "substitutes": {"core", "models", "routes"},
     "networks": {"core"},
     "training": {"core", "models", "routes", "networks"},
     "claims": {"core", "data", "models", "penalty", "networks", "training"},
@@ -66,6 +67,7 @@ def test_every_public_name_is_in_the_manual():
         page.read_text(encoding="utf-8") for page in (PACKAGE.parent / "docs").glob("*.md")
     )
     names = [*dropreg.__all__, *dropreg.penalty.__all__, *dropreg.claims.__all__]
+    names += dropreg.substitutes.__all__
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 

@@ -22,6 +22,7 @@ def mesh():
     return jax.make_mesh((3,), ("data",), devices=jax.devices("cpu"))
 
 
+@pytest.mark.slow
 def test_three_devices_and_two_processes_give_the_one_device_result(mesh, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -116,6 +117,7 @@ def test_an_epoch_lowers_for_accelerators_without_data_or_host_calls(monkeypatch
     assert not any(word in texts[0] for word in ("callback", "outfeed", "stablehlo.send"))
 
 
+@pytest.mark.slow
 def test_the_routes_lower_for_accelerators_at_full_precision():
     def function(kernel, x, key):
         for own in jax.random.split(key):
