@@ -109,10 +109,14 @@ def poison(result: Any, valid: jax.Array) -> Any:
     return jax.tree.map(spoil, result)
 
 
+def is_key(typed: Any) -> bool:
+    return bool(jnp.issubdtype(typed.dtype, jax.dtypes.prng_key))
+
+
 def check_key(key: Any) -> jax.Array:
     if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
-    if not isinstance(key, jax.Array) or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+    if not isinstance(key, jax.Array) or not is_key(key):
         raise TypeError(f"key must come from jax.random.key(seed), got {type(key).__name__}")
     if key.shape:
         raise ValueError(f"key must be a single key, got an array of shape {key.shape}")

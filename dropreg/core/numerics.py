@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 # Float32 products are otherwise TF32 on GPUs and bfloat16 on TPUs.
@@ -95,3 +96,9 @@ def _cis_remainder_jvp(
 def bernoulli_cgf(p: Array, q: Array, x: Array) -> Array:
     """log E exp(x·(δ − p)) for δ ~ Bernoulli(p) and q = 1 − p. It overflows past |x| ≈ 80."""
     return jnp.log1p(q * exp_remainder(-p * x) + p * exp_remainder(q * x))
+
+
+def hermite_rule(num_points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights for the mean over a standard normal."""
+    nodes, masses = np.polynomial.hermite_e.hermegauss(num_points)
+    return nodes, masses / masses.sum()

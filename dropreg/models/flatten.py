@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from dropreg.core.checks import is_traced
+from dropreg.core.checks import is_key, is_traced
 from dropreg.models.builder import Builder, same
 from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site, at_step, needed
 from dropreg.models.jaxprs import CALLS, Equation, bodies, scan_layout, within
@@ -27,10 +27,6 @@ from dropreg.models.marks import SITE_MARK, UNSHARED, refuse, site_name
 from dropreg.models.repeats import tie_repeats
 from dropreg.models.spellings import Spellings, Use, drop
 from dropreg.models.variates import Draw, Variates
-
-
-def _is_key(type_: Any) -> bool:
-    return bool(jnp.issubdtype(type_.dtype, jax.dtypes.prng_key))
 
 
 def _draws(equation: Equation) -> bool:
@@ -74,7 +70,7 @@ class _Flattener:
         keyed = [each for each in inputs if each in builder.keyed]
         if kind in CALLS:
             results = self.inline(params.get("jaxpr") or params["call_jaxpr"], inputs, scope)
-            if any(_is_key(builder.types[each]) for each in keyed):
+            if any(is_key(builder.types[each]) for each in keyed):
                 name = params.get("name", "")
                 self._samplers.update(dict.fromkeys(results * name.startswith("_"), name[1:]))
             return results
@@ -210,7 +206,7 @@ class _Flattener:
                     f"its mask goes into {node.kind}; a mask must multiply the units that it "
                     "keeps, replace words, or skip a layer",
                 )
-            sampled = made in self._samplers or any(_is_key(builder.types[v]) for v in given)
+            sampled = made in self._samplers or any(is_key(builder.types[v]) for v in given)
             if sampled and given and getattr(self._variates.get(made), "law", "") != "mask":
                 refuse(
                     node.scope,
@@ -310,6 +306,6 @@ def flatten(jaxpr: Any, num_weights: int) -> Graph:
 
 def _checksum(constant: Any) -> object:
     """Of a constant's contents, which a printed jaxpr leaves out."""
-    if is_traced(constant) or _is_key(jax.typeof(constant)):
+    if is_traced(constant) or is_key(jax.typeof(constant)):
         return object()
     return hashlib.sha1(np.asarray(constant).tobytes(), usedforsecurity=False).digest()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from dropreg.core.checks import is_traced
+from dropreg.core.checks import is_key, is_traced
 from dropreg.models.graph import Graph, Node, Site
 from dropreg.models.marks import refuse
 
@@ -22,7 +22,7 @@ def _keys(graph: Graph, root: int) -> list[np.ndarray]:
 
     def stand_in(value: int) -> Array:
         type_ = graph.types[value]
-        if jnp.issubdtype(type_.dtype, jax.dtypes.prng_key):
+        if is_key(type_):
             return jax.random.split(jax.random.key(value), type_.shape)
         return jnp.arange(graph.size(value)).reshape(type_.shape).astype(type_.dtype)
 

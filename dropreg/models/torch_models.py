@@ -91,8 +91,11 @@ class _Environment(torchax.tensor.Environment):
         shape = tuple(getattr(first, "shape", args if isinstance(first, int) else first))
         if func is torch.rand and shape in ((), (1,)) and options.get("device") is None:
             return self.coins.toss()
+        return self.j2t_iso(self._draw(_SAMPLERS[func], shape))
+
+    def _draw(self, sampler: Any, shape: tuple[int, ...]) -> Array:
         with site_scope(self.modules[-1][0]):
-            return self.j2t_iso(_SAMPLERS[func](self.get_and_rotate_prng_key(), shape))
+            return sampler(self.get_and_rotate_prng_key(), shape)
 
     def t2j_iso(self, tensors: Any) -> Any:
         """A tensor that the model makes on the CPU is a constant."""
@@ -157,8 +160,7 @@ class _Environment(torchax.tensor.Environment):
         return tensor.apply_jax_(lambda like: self._mask(self.t2j_iso(p), like).astype(like.dtype))
 
     def _fill_from(self, sampler: Any, tensor: Any, start: float, scale: float) -> Any:
-        with site_scope(self.modules[-1][0]):
-            noise = sampler(self.get_and_rotate_prng_key(), tuple(tensor.shape))
+        noise = self._draw(sampler, tuple(tensor.shape))
         return tensor.apply_jax_(lambda like: (start + scale * noise).astype(like.dtype))
 
     def _fill_normal(self, tensor: Any, mean: float = 0, std: float = 1, **_: Any) -> Any:

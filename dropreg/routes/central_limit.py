@@ -10,7 +10,7 @@ from jax import Array
 
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
-from dropreg.core.numerics import accurate_to, is_double, matmul, safe_sqrt
+from dropreg.core.numerics import accurate_to, hermite_rule, is_double, matmul, safe_sqrt
 from dropreg.routes.case import Case
 from dropreg.routes.enumeration import Remainder
 from dropreg.routes.expansions import head_gap_terms, loss_term
@@ -58,8 +58,7 @@ def separate_terms(case: Case) -> Array:
 
 def hermite_terms(case: Case, num_points: int) -> Array:
     """Within about 1% while the logits' deviation is under 5, and convex if the loss is."""
-    points, masses = np.polynomial.hermite_e.hermegauss(num_points)
-    nodes, weights = jnp.asarray(np.stack([points, masses / masses.sum()]), case.clean.dtype)
+    nodes, weights = jnp.asarray(np.stack(hermite_rule(num_points)), case.clean.dtype)
     z = case.clean[..., None] + safe_sqrt(case.cumulant(2))[..., None] * nodes[None, None]
     return matmul(case.objective.value(z, case.y), weights) - case.objective.value(
         case.clean, case.y

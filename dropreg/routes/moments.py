@@ -5,17 +5,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
-from dropreg.core.numerics import safe_sqrt
+from dropreg.core.numerics import hermite_rule, safe_sqrt
 from dropreg.models import structure
 from dropreg.models.graph import DROP, Graph, Node
 from dropreg.models.runner import MAX_JACOBIAN
 from dropreg.routes.case import Case
 
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(20)
+_NODES, _WEIGHTS = hermite_rule(20)
 _ELEMENTWISE = {
     *("add", "sub", "mul", "div", "neg", "max", "min", "abs", "relu", "select_n", "clamp"),
     *("lt", "le", "gt", "ge", "eq", "ne", "exp", "expm1", "log1p", "tanh", "logistic", "erf"),
@@ -118,8 +117,7 @@ class _Propagation:
             return _Moments(mean, slope**2 * before.variance, slope * before.response)
         shape = (-1,) + (1,) * before.mean.ndim
         nodes, weights = (
-            jnp.asarray(part.reshape(shape), before.mean.dtype)
-            for part in (_NODES, _WEIGHTS / _WEIGHTS.sum())
+            jnp.asarray(part.reshape(shape), before.mean.dtype) for part in (_NODES, _WEIGHTS)
         )
         values, slopes = jax.vmap(curve)(
             before.mean[None] + safe_sqrt(before.variance)[None] * nodes

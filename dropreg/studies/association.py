@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse, stats
 
-from dropreg.training.scaling import Scaling, scale, slices
+from dropreg.training.scaling import Scaling, scale_block, slices
 
 _LEVEL = 0.05
 # Up to so many features, each is also tested with the others held fixed.
@@ -30,7 +30,7 @@ def beyond_chance(
     """By feature and column of y. On noise, any of them is true in at most 5% of data sets."""
 
     def inputs(block: slice) -> np.ndarray:
-        return np.asarray(scale(x[:, block], scaling.columns(block), np.float32))
+        return np.asarray(scale_block(x[:, block], scaling.columns(block), np.float32))
 
     y = ((y - y.mean(0)) / np.maximum(y.std(0), 1e-300)).astype(np.float32)
     groups = None if groups is None else np.unique(groups, return_inverse=True)[1]

@@ -12,6 +12,7 @@ from dropreg.data.dataset import Dataset
 from dropreg.networks import models
 from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
+from dropreg.training.cohorts import Run
 from dropreg.training.scaling import Fenced, Standardize
 from dropreg.training.setting import SOLVE, Setting
 
@@ -28,28 +29,16 @@ MODEL_NAMES = ("logistic", "linear", "mlp", *_NETWORKS)
 _LARGE_PASS = 2e8
 # The Gaussian penalty takes a quadrature for each logit. Past this many in a fit it is not tried.
 _MANY_LOGITS = 150_000
+_KEEPS = 0.9, 0.7, 0.5
 _L1_SHARES = np.geomspace(0.7, 0.005, 12).tolist()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Candidate:
-    """A way to get from raw inputs to a model.
-
-    With `relative_l1`, its L1 is a share of the weakest that makes every weight 0.
-    """
-
-    setting: Setting
-    standardize: Standardize
-    relative_l1: bool = False
-
-    @property
-    def name(self) -> str:
-        given = self.setting.regularizer.given().items()
-        parts = [field if value is True else f"{field} {value}" for field, value in given]
-        default = "as published" if self.setting.model.default_regularizer else "none"
-        return (", ".join(parts) or default) + (
-            "" if self.standardize.power == 1 else ", √ scaling"
-        )
+def name(run: Run) -> str:
+    given = run.setting.regularizer.given().items()
+    parts = [field if value is True else f"{field} {value}" for field, value in given]
+    default = "as published" if run.setting.model.default_regularizer else "none"
+    rooted = run.standardize and run.standardize.power != 1
+    return (", ".join(parts) or default) + (", √ scaling" if rooted else "")
 
 
 def default_setting(model: str, rows: int, features: int, classes: int) -> Setting:
@@ -93,24 +82,31 @@ def _is_large(setting: Setting, rows: int, features: int) -> bool:
     return rows * features * width > _LARGE_PASS
 
 
-def with_regularizer(setting: Setting, regularizer: Regularizer, solve: bool) -> Setting:
-    """Solved, if that is wanted and the problem allows it."""
+def with_regularizer(
+    setting: Setting, regularizer: Regularizer, solve: bool, rows: int, features: int
+) -> Setting:
+    """Solved, if that is wanted and the problem has an optimum to be found."""
+    objective, fields = (
+        setting.model.objective,
+        {f for f, _ in regularizer.strengths(setting.model)},
+    )
     convex = regularizer
-    if regularizer.penalty is None and setting.model.objective.loss == "squared":
-        drops = any(field == "keep" for field, _ in regularizer.strengths(setting.model))
-        convex = dataclasses.replace(regularizer, penalty="exact" if drops else None)
-    if solve and not Setting(setting.model, regularizer=convex).why_unsolvable():
+    if "keep" in fields and regularizer.penalty is None and objective.loss == "squared":
+        convex = dataclasses.replace(regularizer, penalty="exact")
+    # Wide classes stay separable under dropout alone, so their optimum lies at infinity.
+    endless = objective.classifies and features >= rows and fields == {"keep"}
+    if solve and not endless and not Setting(setting.model, regularizer=convex).why_unsolvable():
         return Setting(setting.model, regularizer=convex, optimizer=SOLVE)
     return dataclasses.replace(setting, regularizer=regularizer)
 
 
 def candidate(
-    data: Dataset, setting: Setting, regularizer: Regularizer, solve: bool, power: float = 1
-) -> Candidate:
+    data: Dataset, base: Run, regularizer: Regularizer, solve: bool, power: float = 1
+) -> Run:
     # A rare allele is no wild cell.
     bounded = data.x.dtype == np.int8 or data.features[0].alleles
     scaling = (Standardize if bounded else Fenced)(power=power, missing=data.missing)
-    return Candidate(with_regularizer(setting, regularizer, solve), scaling)
+    return Run(with_regularizer(base.setting, regularizer, solve, *data.x.shape), base.key, scaling)
 
 
 def l2_path(data: Dataset) -> list[float]:
@@ -119,17 +115,35 @@ def l2_path(data: Dataset) -> list[float]:
     return [float(f"{features / rows * 10**power:.1g}") for power in np.arange(-3.5, 1, 0.5)]
 
 
-def default_candidates(
-    data: Dataset, setting: Setting, penalties: Sequence[str] | None, solve: bool
-) -> list[Candidate]:
-    """No regulariser, and L2, L1 and dropout at several strengths, alone and combined."""
+def _solved_dropout(data: Dataset) -> list[dict[str, Any]]:
     rows, features = data.x.shape
-    linear, large = len(layers_of(setting.model)) == 1, _is_large(setting, rows, features)
-    # Wide data stays separable under dropout, so its optimum lies at infinity.
-    separable = bool(data.classes) and features >= rows
+    found: list[dict[str, Any]] = [{"keep": keep} for keep in _KEEPS]
+    if data.classes and features >= rows:
+        found = [each | {"l2": l2_path(data)[0]} for each in found]  # which gives it an optimum
+    else:
+        found += [{"l1": share, "keep": 0.8} for share in _L1_SHARES[3:8]]
+    return [each | {"penalty": "gaussian" if data.classes else "exact"} for each in found]
+
+
+def _quick_penalties(data: Dataset, setting: Setting) -> list[str]:
+    model, (rows, features) = setting.model, data.x.shape
+    if _is_large(setting, rows, features) or getattr(model, "batch_norm", model.reconstructs):
+        return []
+    few = setting.epochs * rows * model.outputs <= _MANY_LOGITS
+    # Under squared loss, a linear model's Taylor term is already exact.
+    return ["taylor"] + ["gaussian"] * (few and bool(data.classes or len(layers_of(model)) > 1))
+
+
+def default_candidates(
+    data: Dataset, base: Run, penalties: Sequence[str] | None, solve: bool
+) -> list[Run]:
+    """No regulariser, and L2, L1 and dropout at several strengths, alone and combined."""
+    setting, (rows, features) = base.setting, data.x.shape
+    large, solves_dropout = _is_large(setting, rows, features), solve and len(data.classes) < 3
     strengths = l2_path(data) if solve else [1e-3, 1e-2, 1e-1]
     l2s: list[dict[str, Any]] = [{}, *({"l2": l2} for l2 in strengths)]
-    if not linear:
+    sampled: list[dict[str, Any]] = [{"keep": keep} for keep in _KEEPS]
+    if len(layers_of(setting.model)) > 1:
         others: list[dict[str, Any]] = [{"l1": 1e-4}, {"keep": 0.8}, {"keep": 0.5}]
         others += [{"keep": 0.5, "max_norm": 2}, {"keep": 0.8, "unit_norm": True}]
         others += [] if large else [{"l1": 1e-3}, {"l1": 1e-2}]
@@ -138,31 +152,17 @@ def default_candidates(
     elif solve:
         others = [{"l1": share} for share in _L1_SHARES]
         others += [{"l1": share, "l2": 0.03} for share in _L1_SHARES[1::3]]
-        dropping: list[dict[str, Any]] = [{"keep": keep} for keep in (0.9, 0.7, 0.5)]
-        if len(data.classes) < 3 and not separable:
-            penalty = "gaussian" if data.classes else "exact"
-            dropping += [{"l1": share, "keep": 0.8} for share in _L1_SHARES[3:8]]
-            dropping, penalties = (
-                [each | {"penalty": penalty} for each in dropping],
-                penalties or (),
-            )
-        others += dropping
+        others += _solved_dropout(data) if solves_dropout else sampled
     else:
-        others = [{"l1": l1} for l1 in (1e-3, 3e-3, 1e-2, 2e-2, 5e-2)]
-        others += [{"keep": keep} for keep in (0.9, 0.7, 0.5)]
+        others = [{"l1": l1} for l1 in (1e-3, 3e-3, 1e-2, 2e-2, 5e-2)] + sampled
         others += [{"l1": l1, "keep": 0.9} for l1 in (1e-2, 2e-2)]
     if penalties is None:
-        possible = not (large or getattr(setting.model, "batch_norm", setting.model.reconstructs))
-        few = setting.epochs * rows * setting.model.outputs <= _MANY_LOGITS
-        # Under squared loss, a linear model's Taylor term is already exact.
-        few &= bool(data.classes) or not linear
-        penalties = ["taylor"] * possible + ["gaussian"] * (possible and few)
+        penalties = [] if solves_dropout else _quick_penalties(data, setting)
     others += [{"keep": 0.8, "penalty": penalty} for penalty in dict.fromkeys(penalties)]
 
-    def make(fields: dict[str, Any], power: float = 1) -> Candidate:
-        solved = solve and not (separable and "keep" in fields)
-        made = candidate(data, setting, Regularizer(**fields), solved, power)
-        return dataclasses.replace(made, relative_l1=solved and "l1" in fields)
+    def make(fields: dict[str, Any], power: float = 1) -> Run:
+        made = candidate(data, base, Regularizer(**fields), solve, power)
+        return dataclasses.replace(made, relative_l1=solve and "l1" in fields)
 
     candidates = list(map(make, l2s + others))
     if features > rows:

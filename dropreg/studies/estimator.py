@@ -14,8 +14,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from dropreg.networks.regularizer import Regularizer
 from dropreg.studies.defaults import can_solve, default_setting, with_regularizer
 from dropreg.studies.scores import class_logits, class_weights
+from dropreg.training.cohorts import Run
 from dropreg.training.columns import Columns
-from dropreg.training.fitting import fit_setting
+from dropreg.training.fitting import fit_run
 from dropreg.training.response import Response
 from dropreg.training.scaling import Fenced, Standardize
 
@@ -63,10 +64,11 @@ class _Estimator(BaseEstimator):
             setting,
             Regularizer(**self._given("keep", "l1", "l2", "max_norm", "unit_norm")),
             not schedule and can_solve(setting, *X.shape),
+            *X.shape,
         )
         key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
         scaler = (Standardize if X.dtype.itemsize == 1 else Fenced)(missing=np.nan)
-        fitted = fit_setting(key, setting, X, y, scaler, response, progress=False)
+        fitted = fit_run(Run(setting, key, scaler), X, y, response, progress=False)
         self.fitted_ = dataclasses.replace(fitted, columns=columns)
         return self
 

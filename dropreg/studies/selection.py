@@ -13,7 +13,6 @@ from dropreg.data.dataset import Dataset
 from dropreg.networks.network import layers_of
 from dropreg.networks.regularizer import Regularizer
 from dropreg.studies import defaults
-from dropreg.studies.defaults import Candidate
 from dropreg.studies.nesting import assemble, assess, left_out_folds
 from dropreg.studies.predictor import Predictor
 from dropreg.studies.ranges import wild_cells
@@ -29,11 +28,11 @@ from dropreg.studies.scores import (
 from dropreg.studies.study import Ranked, Study
 from dropreg.studies.suspects import check_codes, wild_targets
 from dropreg.studies.weights import weight_table
-from dropreg.training.cohorts import make_runs
+from dropreg.training.cohorts import Run
 from dropreg.training.columns import Columns
 from dropreg.training.cross_validation import assign_folds
-from dropreg.training.fitting import check_data, fit_setting
-from dropreg.training.holdout import HeldOut, Trial, hold_out
+from dropreg.training.fitting import check_data, fit_run
+from dropreg.training.holdout import HeldOut, hold_out
 from dropreg.training.response import Response
 from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
@@ -48,7 +47,7 @@ class _Plan:
     """What all the candidates share."""
 
     data: Dataset
-    setting: Setting
+    base: Run
     solve: bool
     scoring: Scoring
     response: Response
@@ -57,10 +56,10 @@ class _Plan:
 
     @property
     def linear(self) -> bool:
-        return len(layers_of(self.setting.model)) == 1
+        return len(layers_of(self.base.setting.model)) == 1
 
     def cross_validate(
-        self, candidates: list[Candidate], folds: int, nested: bool
+        self, candidates: list[Run], folds: int, nested: bool
     ) -> tuple[np.ndarray, list[list[HeldOut]]]:
         """Each row's fold and, by candidate, the results in the order of `left_out_folds`."""
         data = self.data
@@ -73,31 +72,32 @@ class _Plan:
             if not advice and all(name.lstrip("-")[:1].isdigit() for name in data.classes or "-"):
                 advice = "--task regression if the target is a measurement"
             raise ValueError(f"{error}; give fewer --folds{advice and ', or '}{advice}") from None
-        runs = make_runs([jax.random.key(self.seed)], [each.setting for each in candidates])
-        pairs = zip(runs, candidates, strict=True)
-        runs = [dataclasses.replace(run, relative_l1=each.relative_l1) for run, each in pairs]
-        x, y = check_data(runs, data.x, data.y, candidates[0].standardize)
-        trials = []
-        for left_out in left_out_folds(folds, nested):
-            test = np.isin(fold, left_out)
-            trials.append(Trial(np.flatnonzero(~test), np.flatnonzero(test), len(left_out) == 1))
-        scalers = [each.standardize for each in candidates]
-        options: dict[str, Any] = {"response": self.response, "coefficients": self.linear}
-        return fold, hold_out(runs, scalers, x, y, trials, self.progress, **options)
+        x, y = check_data(candidates, data.x, data.y)
+        return fold, hold_out(
+            candidates,
+            x,
+            y,
+            fold,
+            left_out_folds(folds, nested),
+            curves=True,
+            progress=self.progress,
+            response=self.response,
+            coefficients=self.linear,
+        )
 
-    def candidate(self, regularizer: Regularizer) -> Candidate:
-        return defaults.candidate(self.data, self.setting, regularizer, self.solve)
+    def candidate(self, regularizer: Regularizer) -> Run:
+        return defaults.candidate(self.data, self.base, regularizer, self.solve)
 
-    def on_all_rows(self, candidates: list[Candidate]) -> list[Candidate]:
+    def on_all_rows(self, candidates: list[Run]) -> list[Run]:
         """With L1 as the number that the model of all rows gets."""
         data, rows = self.data, np.arange(len(self.data.y))
 
         @cache
-        def largest(scaler: Standardize) -> float:
+        def largest(scaler: Standardize | None) -> float:
             workspace = Workspace(data.x, data.y, scaler, rows, response=self.response)
-            return largest_l1(self.setting.model, workspace, rows)
+            return largest_l1(self.base.setting.model, workspace, rows)
 
-        def absolute(each: Candidate) -> Candidate:
+        def absolute(each: Run) -> Run:
             regularizer: Any = each.setting.regularizer
             l1 = float(f"{regularizer.l1 * largest(each.standardize):.2g}")
             return self.candidate(dataclasses.replace(regularizer, l1=l1))
@@ -109,18 +109,18 @@ class _Plan:
 
     def conclude(
         self,
-        chosen: Candidate,
+        chosen: Run,
         fold: np.ndarray,
         outputs: np.ndarray,
         results: list[HeldOut],
         recalibration: Recalibration | None = None,
+        tried: Sequence[Run] = (),
     ) -> Study:
         if not np.isfinite(outputs).all():
             raise ValueError("training diverged, so there is no score; lower the learning rate")
-        data, key, scaler = self.data, jax.random.key(self.seed), chosen.standardize
-        fitted = fit_setting(
-            key, chosen.setting, data.x, data.y, scaler, self.response, self.progress
-        )
+        data, scaler = self.data, chosen.standardize
+        assert scaler is not None
+        fitted = fit_run(chosen, data.x, data.y, self.response, self.progress, tried)
         fitted = recalibration.fold_into(fitted) if recalibration else fitted
         if not any(any(feature[1:]) for feature in data.features):
             names = tuple(feature.name for feature in data.features)
@@ -131,7 +131,7 @@ class _Plan:
         return Study(
             data,
             model,
-            chosen.name + ", recalibrated" * bool(recalibration),
+            defaults.name(chosen) + ", recalibrated" * bool(recalibration),
             outputs,
             self.scoring.score(outputs, data.y, data.groups),
             [result.log.history() for result in results],
@@ -175,10 +175,9 @@ def _plan(
         )
     solve = isinstance(model, str) and options.keys() <= {"regularizer"}
     solve &= defaults.can_solve(setting, *data.x.shape)
-    setting = dataclasses.replace(setting, **options)
-    return _Plan(
-        data, setting, solve, scoring, response, check_count("seed", seed, minimum=0), progress
-    )
+    seed = check_count("seed", seed, minimum=0)
+    base = Run(dataclasses.replace(setting, **options), jax.random.key(seed))
+    return _Plan(data, base, solve, scoring, response, seed, progress)
 
 
 def train(
@@ -208,7 +207,7 @@ def train(
             train by SGD, and its L2 is then 0.01.
     """
     plan = _plan(data, model, class_weight, positive, seed, progress, options)
-    regularizer = plan.setting.regularizer
+    regularizer = plan.base.setting.regularizer
     if "regularizer" not in options and model in ("logistic", "linear", "mlp"):
         if plan.solve and folds > 2:
             path = [plan.candidate(Regularizer(l2=l2)) for l2 in defaults.l2_path(data)]
@@ -244,13 +243,11 @@ def compare(
         raise ValueError("penalties is a list, and applies only to the default candidates")
     plan = _plan(data, model, class_weight, positive, seed, progress, options)
     candidates = list(map(plan.candidate, regularizers or ()))
-    candidates = candidates or defaults.default_candidates(
-        data, plan.setting, penalties, plan.solve
-    )
+    candidates = candidates or defaults.default_candidates(data, plan.base, penalties, plan.solve)
     return _select(plan, candidates, folds)
 
 
-def _select(plan: _Plan, candidates: list[Candidate], folds: int) -> Study:
+def _select(plan: _Plan, candidates: list[Run], folds: int) -> Study:
     data, scoring = plan.data, plan.scoring
     fold, results = plan.cross_validate(candidates, folds, True)
     candidates = plan.on_all_rows(candidates)
@@ -261,13 +258,14 @@ def _select(plan: _Plan, candidates: list[Candidate], folds: int) -> Study:
     order = np.argsort([each.loss for each in assessed], kind="stable")
     best, first = order[0], assessed[order[0]]
     study = plan.conclude(
-        candidates[best], fold, nested, results[best][:folds], first.recalibration
+        candidates[best], fold, nested, results[best][:folds], first.recalibration, candidates
     )
     sound = [index for index in order if np.isfinite(assessed[index].loss)]
     level = 0.05 / max(len(sound) - 1, 1)
     ranking = [
         Ranked(
-            candidates[index].name + (", recalibrated" if assessed[index].recalibration else ""),
+            defaults.name(candidates[index])
+            + (", recalibrated" if assessed[index].recalibration else ""),
             scoring.score(assessed[index].logits, data.y, data.groups),
             assessed[index].loss,
             int((picks == index).sum()),
@@ -278,5 +276,5 @@ def _select(plan: _Plan, candidates: list[Candidate], folds: int) -> Study:
         )
         for index in sound
     ]
-    diverged = [candidates[index].name for index in order[len(sound) :]]
+    diverged = [defaults.name(candidates[index]) for index in order[len(sound) :]]
     return dataclasses.replace(study, ranking=ranking, diverged=diverged, nested=True)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.checks import is_key
 from dropreg.core.names import by_name, name_of
 from dropreg.training import storage
 from dropreg.training.epoch import Progress
@@ -63,7 +64,7 @@ class Checkpoint:
 
         def saved(path: Any, leaf: Array) -> Array:
             values = jnp.asarray(arrays[name_of(path)])
-            return jax.random.wrap_key_data(values, dtype=leaf.dtype) if _is_key(leaf) else values
+            return jax.random.wrap_key_data(values, dtype=leaf.dtype) if is_key(leaf) else values
 
         return jax.tree.map_with_path(saved, progress), log
 
@@ -85,13 +86,9 @@ class Checkpoint:
             self._due = start + (time.monotonic() - start) / _TIME_SHARE
 
 
-def _is_key(leaf: Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _by_path(progress: Progress) -> dict[str, Array]:
     named = by_name(progress).items()
-    return {name: jax.random.key_data(leaf) if _is_key(leaf) else leaf for name, leaf in named}
+    return {name: jax.random.key_data(leaf) if is_key(leaf) else leaf for name, leaf in named}
 
 
 def _agree(name: str, saved: Any, own: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from dropreg.core.blocks import ceil_div, even_split
 from dropreg.core.devices import block_entries, device_memory
 from dropreg.networks.network import OUTPUT, Network
 from dropreg.networks.regularizer import OFF
+from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
 from dropreg.training.spaces import choose_path
 from dropreg.training.step import Recipe
@@ -25,15 +26,19 @@ _COPIES = 8
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """One setting under one key. `seed` is the key's data.
+    """A way from raw inputs to a model: one setting, under one key and one scaling.
 
     With `relative_l1`, the solver takes L1 as a share of the weakest that makes every weight 0.
     """
 
     setting: Setting
-    seed: tuple[int, ...]
     key: Array
+    standardize: Standardize | None = None
     relative_l1: bool = False
+
+    @cached_property
+    def seed(self) -> tuple[int, ...]:
+        return tuple(np.asarray(jax.random.key_data(self.key)).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +59,6 @@ class Cohort:
     def drivers(self) -> list[Run]:
         """The runs whose keys set the masks and the order of rows."""
         return self.places[:1] if self.one_key else self.places
-
-
-def make_runs(keys: Sequence[Array], settings: Sequence[Setting]) -> list[Run]:
-    seeds = [tuple(np.asarray(jax.random.key_data(key)).tolist()) for key in keys]
-    return [Run(setting, *pair) for setting in settings for pair in zip(seeds, keys, strict=True)]
 
 
 @cache

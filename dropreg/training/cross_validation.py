@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,10 +12,10 @@ from sklearn import model_selection
 
 from dropreg.core.checks import check_count, check_key
 from dropreg.core.objective import Objective
-from dropreg.training.cohorts import make_runs
+from dropreg.training.cohorts import Run
 from dropreg.training.fitted import class_indices
 from dropreg.training.fitting import check_data, check_settings, check_standardize
-from dropreg.training.holdout import HeldOut, Trial, hold_out
+from dropreg.training.holdout import HeldOut, hold_out
 from dropreg.training.loop import Split
 from dropreg.training.scaling import Standardize
 from dropreg.training.setting import Setting
@@ -101,9 +102,9 @@ def cross_validate(
         groups: A label for each row, such as a family. Rows that share one stay in the same fold.
         curves: Also measure the held-out rows after each epoch, for the histories.
     """
-    runs = make_runs([check_key(key)], check_settings(settings))
-    scaler = check_standardize(standardize)
-    inputs, targets = check_data(runs, x, y, scaler)
+    key, scaler = check_key(key), check_standardize(standardize)
+    runs = [Run(setting, key, scaler) for setting in check_settings(settings)]
+    inputs, targets = check_data(runs, x, y)
     if targets is None:
         raise ValueError("y: cross-validation needs targets")
     if groups is not None and np.shape(groups) != (len(inputs),):
@@ -118,12 +119,9 @@ def cross_validate(
         watched = assign_folds(seed, len(train), _STOPPING_PARTS, *subsets) == 0
         return Split(train[~watched], train[watched])
 
-    trials = [
-        Trial(np.flatnonzero(fold != i), np.flatnonzero(fold == i), curves) for i in range(folds)
-    ]
-    results = hold_out(
-        runs, [scaler] * len(runs), inputs, targets, trials, progress, stopping_split
-    )
+    options: dict[str, Any] = {"curves": curves, "progress": progress}
+    alone = [(index,) for index in range(folds)]
+    results = hold_out(runs, inputs, targets, fold, alone, stopping_split=stopping_split, **options)
     return [
         _summarise(run.setting, fold, targets, each)
         for run, each in zip(runs, results, strict=True)

@@ -1,6 +1,6 @@
 """`fit` and `sweep`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from dropreg.core.devices import check_mesh
 from dropreg.networks.models import BasicNetwork
 from dropreg.networks.network import Network
 from dropreg.training.checkpoint import Checkpoint, fingerprint
-from dropreg.training.cohorts import Run, make_cohorts, make_runs
+from dropreg.training.cohorts import Run, make_cohorts
 from dropreg.training.columns import Columns
 from dropreg.training.fitted import Fitted
 from dropreg.training.loop import Job, Monitor, Split, run_jobs
@@ -24,7 +24,7 @@ from dropreg.training.scaling import Standardize, check_values
 from dropreg.training.setting import Setting
 from dropreg.training.step import check_model_targets
 from dropreg.training.storage import PathLike
-from dropreg.training.workspace import Workspace
+from dropreg.training.workspace import Outcome, Workspace
 
 Validation = tuple[ArrayLike, ArrayLike | None]
 
@@ -65,8 +65,8 @@ def fit(
     >>> fitted.predict([[-0.5], [0.5]]).tolist()
     [0, 1]
     """
-    (run,) = make_runs([check_key(key)], [Setting(model, **options)])
-    (job,) = _jobs([run], x, y, validation, standardize, check_mesh(mesh))
+    run = Run(Setting(model, **options), check_key(key), check_standardize(standardize))
+    (job,) = _jobs([run], x, y, validation, check_mesh(mesh))
     if checkpoint is not None:
         summary = {name: value for name, value in run.setting.summary().items() if name != "epochs"}
         identity = summary | {
@@ -75,7 +75,7 @@ def fit(
             "regularizer": sorted(run.setting.regularizer.strengths(model).items()),
             "init": fingerprint(getattr(run.setting.init, "variables", run.setting.init)),
             "data": fingerprint((job.workspace.x, jax.device_put(job.workspace.y), job.split)),
-            "standardize": check_standardize(standardize),
+            "standardize": run.standardize,
             "penalty": run.setting.regularizer.penalty,
             "path": job.cohort.path,
         }
@@ -112,26 +112,25 @@ def sweep(
         One result for each setting, in order. With several keys, each setting's are adjacent.
     """
     several = np.ndim(key) > (1 if getattr(key, "dtype", None) == np.uint32 else 0)
-    runs = make_runs(
-        [check_key(each) for each in (key if several else [key])], check_settings(settings)
-    )
-    jobs = _jobs(runs, x, y, validation, standardize, check_mesh(mesh))
+    keys, scaler = list(map(check_key, key if several else [key])), check_standardize(standardize)
+    runs = [Run(setting, each, scaler) for setting in check_settings(settings) for each in keys]
+    jobs = _jobs(runs, x, y, validation, check_mesh(mesh))
     results = run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)
     return [results[run][0] for run in runs]
 
 
-def fit_setting(
-    key: Array,
-    setting: Setting,
-    x: Any,
-    y: Any,
-    scaler: Standardize,
-    response: Response,
-    progress: bool | None,
+def fit_run(
+    run: Run, x: Any, y: Any, response: Response, progress: bool | None, tried: Sequence[Run] = ()
 ) -> Fitted:
-    (run,) = make_runs([key], [setting])
-    jobs = _jobs([run], x, y, None, scaler, None, response)
-    return run_jobs(jobs, lambda _, outcome: outcome.fitted(), progress)[run][0]
+    """If it was solved among those `tried`, it is so again, since that program is compiled."""
+    together = run.setting.solves and run in tried
+    runs = [each for each in tried if each.standardize == run.standardize] if together else [run]
+    jobs = [job for job in _jobs(runs, x, y, None, None, response) if run in job.cohort.runs]
+
+    def finish(_: Job, outcome: Outcome) -> Any:
+        return outcome.fitted() if outcome.run is run else None
+
+    return run_jobs(jobs, finish, progress)[run][0]
 
 
 def check_settings(settings: Iterable[Setting]) -> list[Setting]:
@@ -149,9 +148,8 @@ def check_standardize(standardize: bool | Standardize) -> Standardize | None:
     return Standardize() if standardize else None
 
 
-def check_data(
-    runs: list[Run], x: Any, y: Any, standardize: Standardize | None, prefix: str = ""
-) -> tuple[np.ndarray, Any]:
+def check_data(runs: list[Run], x: Any, y: Any, prefix: str = "") -> tuple[np.ndarray, Any]:
+    standardize = runs[0].standardize
     for run in runs:
         if isinstance(run.setting.init, Fitted):
             run.setting.init.columns.check(x)
@@ -167,26 +165,25 @@ def _jobs(
     x: Any,
     y: Any,
     validation: Validation | None,
-    standardize: bool | Standardize,
     mesh: Mesh | None,
     response: Response | None = None,
 ) -> list[Job]:
-    scaler, columns = check_standardize(standardize), Columns.of(x, y)
-    x, y = check_data(runs, x, y, scaler)
+    columns = Columns.of(x, y)
+    x, y = check_data(runs, x, y)
     split = Split(np.arange(len(x)), None)
     if validation is not None:
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise TypeError("validation must be a pair (x, y)")
         columns.check(*validation)
         check_inputs(validation[0], x.shape[1], "validation x")
-        more_x, more_y = check_data(runs, *validation, scaler, "validation ")
+        more_x, more_y = check_data(runs, *validation, "validation ")
         if np.shape(y)[1:] != np.shape(more_y)[1:]:
             raise ValueError(f"validation y has shape {np.shape(more_y)}, unlike y's {np.shape(y)}")
         split = split._replace(validation=np.arange(len(x), len(x) + len(more_x)))
         x, y = jax.tree.map(lambda *parts: np.concatenate(parts), (x, y), (more_x, more_y))
     elif any(run.setting.patience for run in runs):
         raise ValueError("patience needs validation=(x, y)")
-    workspace = Workspace(x, y, scaler, split.train, mesh, columns, response)
+    workspace = Workspace(x, y, runs[0].standardize, split.train, mesh, columns, response)
     return [
         Job(cohort, workspace, split) for cohort in make_cohorts(runs, len(x), x.shape[1], mesh)
     ]

@@ -1,5 +1,6 @@
 """Training on some rows and predicting others, with nothing fitted to the latter."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,20 +10,11 @@ from dropreg.training.cohorts import Run, make_cohorts
 from dropreg.training.history import Log
 from dropreg.training.loop import Job, Split, run_jobs
 from dropreg.training.response import Response
-from dropreg.training.scaling import Standardize
 from dropreg.training.workspace import Outcome, Workspace
 
 
-class Trial(NamedTuple):
-    """Row numbers. With `curves`, the test rows are also measured after each epoch."""
-
-    train: np.ndarray
-    test: np.ndarray
-    curves: bool
-
-
 class HeldOut(NamedTuple):
-    """A run's logits on a trial's test rows, NaN if it diverged, and any coefficients asked for."""
+    """A run's logits on the rows left out, NaN if it diverged, and any coefficients asked for."""
 
     logits: np.ndarray
     log: Log
@@ -32,37 +24,44 @@ class HeldOut(NamedTuple):
 
 def hold_out(
     runs: Sequence[Run],
-    scalers: Sequence[Standardize | None],
-    x: np.ndarray,
+    x: Any,
     y: Any,
-    trials: Sequence[Trial],
+    fold: np.ndarray,
+    left_out: Sequence[tuple[int, ...]],
+    *,
+    curves: bool,
     progress: bool | None,
     stopping_split: Callable[[np.ndarray], Split] | None = None,
     response: Response | None = None,
     coefficients: bool = False,
 ) -> list[list[HeldOut]]:
-    """Each run, under its scaler, on each trial. Runs with `patience` need a `stopping_split`.
+    """Each run without each set of folds. Runs with `patience` need a `stopping_split`.
 
-    With `coefficients`, linear models give theirs on the trials that have curves.
+    Where one fold is left out, `curves` measures it after each epoch. With `coefficients`, linear
+    models also give theirs there.
     """
-    jobs = []
-    for scaler in dict.fromkeys(scalers):
-        cohorts = make_cohorts(
-            [run for run, own in zip(runs, scalers, strict=True) if own == scaler], *x.shape
-        )
-        for index, (train, test, curves) in enumerate(trials):
-            # Without scaling, one row space serves every trial: it is only a change of basis.
-            if scaler or response or index == 0:
-                workspace = Workspace(x, y, scaler, train, response=response)
+    tests, jobs = [np.isin(fold, folds) for folds in left_out], []
+    firsts: dict[Any, Workspace] = {}
+    for scaler in dict.fromkeys(run.standardize for run in runs):
+        cohorts = make_cohorts([run for run in runs if run.standardize == scaler], *x.shape)
+        for folds, is_test in zip(left_out, tests, strict=True):
+            train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+            # Without scaling, one row space serves every split: it is only a change of basis.
+            if scaler or response or folds == left_out[0]:
+                kind = folds, scaler and dataclasses.replace(scaler, power=1)
+                workspace = Workspace(
+                    x, y, scaler, train, response=response, sibling=firsts.get(kind)
+                )
+                firsts.setdefault(kind, workspace)
             for cohort in cohorts:
-                split = Split(train, test if curves else None)
+                split = Split(train, test if curves and len(folds) == 1 else None)
                 if stopping_split and cohort.runs[0].setting.patience:
                     split = stopping_split(train)
                 jobs.append(Job(cohort, workspace, split, test=test))
-    largest = max(len(trial.test) for trial in trials)
+    largest = max(each.sum() for each in tests)
 
     def finish(job: Job, outcome: Outcome) -> HeldOut:
-        # Padded to the largest trial, so that all share one compiled program.
+        # Padded to the largest split, so that all share one compiled program.
         rows = np.asarray(job.test)
         logits = outcome.logits(np.resize(rows, largest))[: len(rows)]
         if not outcome.log.usable:

@@ -90,12 +90,21 @@ def minimise(
         slope, going = _steepest(point, l1), unsolved(point)
         side = jnp.sign(jnp.where(point.weights == 0, -slope, point.weights))
         free = jnp.where(l1 > 0, jnp.abs(side), 1)
-        direction = _newton_step(slope, free, history, 1 / curvature)
-        # The others must not count on moves that 0 will cut short.
-        crosses = (l1 > 0) & ((point.weights + direction) * side < 0)
-        free = jnp.where(crosses, 0, free)
-        direction = _newton_step(slope * free, free, history, 1 / curvature)
-        direction = jnp.where(crosses & (slope * side > 0), -point.weights, direction)
+
+        def redirect(turn: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            among = jnp.where(crosses(turn[1]), 0, free)
+            return turn[0] + 1, _newton_step(slope * among, among, history, 1 / curvature), turn[1]
+
+        def crosses(direction: Array) -> Array:
+            return (l1 > 0) & ((point.weights + direction) * side < 0)
+
+        # If 0 would cut some moves short, the others are found again, so as not to count on them.
+        _, direction, first = jax.lax.while_loop(
+            lambda turn: turn[0] < 1 + crosses(turn[1]).any().astype(turn[0].dtype),
+            redirect,
+            (jnp.int32(0), jnp.zeros_like(slope), jnp.zeros_like(slope)),
+        )
+        direction = jnp.where(crosses(first) & (slope * side > 0), -point.weights, direction)
         moved = point.weights + length[:, None] * direction
         trial = evaluate(jnp.where((l1 > 0) & (moved * side <= 0), 0, moved))
         move, bend = trial.weights - point.weights, trial.gradient - point.gradient

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,15 @@ class Scaling:
         return jax.tree.map(lambda part: part[..., block], self)
 
 
+class Summary(NamedTuple):
+    """What a scaling of any power needs to know of each column in the training rows."""
+
+    mean: np.ndarray
+    deviation: np.ndarray
+    fence: np.ndarray | None
+    usual: np.ndarray | None
+
+
 def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
     if scaling is None:
         return x.astype(dtype)
@@ -62,6 +71,9 @@ def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
     return (
         scaled if scaling.missing is None else jnp.where(_is_missing(x, scaling.missing), 0, scaled)
     )
+
+
+scale_block = jax.jit(scale, static_argnums=2)
 
 
 def find_origin(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
@@ -116,6 +128,9 @@ class Standardize:
         return None, None
 
     def fit(self, x: Any, rows: np.ndarray) -> Scaling:
+        return self.scaling(self.summarise(x, rows))
+
+    def summarise(self, x: Any, rows: np.ndarray) -> Summary:
         weights = np.bincount(rows, minlength=len(x)).astype(float_type(x))
         fence, usual = self.ranges(x, rows)
         blocks = [
@@ -129,6 +144,10 @@ class Standardize:
             for columns in slices(x.shape[1], len(x))
         ]
         mean, deviation = np.concatenate(blocks, axis=1)
+        return Summary(mean, deviation, fence, usual)
+
+    def scaling(self, summary: Summary) -> Scaling:
+        mean, deviation, fence, usual = summary
         # A column that never varies in training must not act when it does later.
         factor = np.where(deviation > 0, np.where(deviation > 0, deviation, 1) ** -self.power, 0)
         if (deviation > 0).any():
@@ -165,12 +184,14 @@ class Fenced(Standardize):
             trimmed = partial(_trimmed, ordered, last)
 
             few = (last // 100).clip(2, last // 10)
-            usual = trimmed(few, few)
-            usual = np.where(usual[0] < usual[1], usual, trimmed(0 * few, 0))
+            usual, ends = trimmed(few, few), trimmed(0 * few, 0)
+            usual = np.where(usual[0] < usual[1], usual, ends)
             tame = tame_range(usual).clip(-largest, largest).astype(dtype)
-            wild = np.stack(
-                [(ordered < tame[0, :, None]).sum(1), (ordered > tame[1, :, None]).sum(1)]
-            )
+            # Few columns have wild cells, and their ends show which.
+            wild = np.zeros(tame.shape, int)
+            some = (ends[0] < tame[0]) | (ends[1] > tame[1])
+            low, high = tame[:, some, None]
+            wild[:, some] = (ordered[some] < low).sum(1), (ordered[some] > high).sum(1)
             parts.append([np.where(wild > 0, trimmed(*wild), tame), usual])
         return tuple(np.concatenate(parts, 2))
 

@@ -21,7 +21,7 @@ from dropreg.training import quasi_newton
 from dropreg.training.cohorts import Cohort
 from dropreg.training.history import Log
 from dropreg.training.response import Weighted
-from dropreg.training.scaling import float_type, scale
+from dropreg.training.scaling import float_type, scale_block
 from dropreg.training.step import model_targets, row_accuracies
 from dropreg.training.workspace import Outcome, Workspace
 
@@ -29,7 +29,6 @@ from dropreg.training.workspace import Outcome, Workspace
 TOLERANCE = 1e-5
 _HERMITE_POINTS = 32
 _METRICS = "loss", "accuracy", "validation_loss", "validation_accuracy", "l1", "l2"
-_scale = jax.jit(scale, static_argnums=2)
 
 
 class _Data(NamedTuple):
@@ -48,7 +47,7 @@ class _Data(NamedTuple):
 
 def _data(model: Network, workspace: Workspace, path: str, *parts: np.ndarray | None) -> _Data:
     space, dtype = workspace.space(path), float_type(workspace.x)
-    x = np.asarray(_scale(space.inputs, space.scaling, dtype))
+    x = np.asarray(scale_block(space.inputs, space.scaling, dtype))
     y, weights = workspace.y if isinstance(workspace.y, Weighted) else (workspace.y, 1)
     y = model_targets(model, y, len(x), dtype).y
     y = y if y.dtype == dtype else np.eye(model.outputs, dtype=dtype)[y[:, 0]]

@@ -6,13 +6,12 @@ The second is derived in theory/row-space.md.
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.linalg
 
 from dropreg.networks.network import INPUT, Network, layers_of
 from dropreg.networks.regularizer import map_kernels
-from dropreg.training.scaling import Scaling, float_type, scale, slices
+from dropreg.training.scaling import Scaling, float_type, scale_block, slices
 from dropreg.training.setting import Setting
 
 # The Gram matrix of this many rows takes 3.2 GB in float64.
@@ -57,9 +56,6 @@ class Direct:
         return variables
 
 
-_scale = jax.jit(scale, static_argnums=2)
-
-
 def _factor(gram: np.ndarray, rounding: float) -> np.ndarray:
     """A Cholesky factor, after raising the diagonal just past the Gram matrix's rounding error."""
     diagonal = gram.diagonal().copy()
@@ -90,7 +86,7 @@ class RowSpace:
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         for columns in slices(*self._x.shape[::-1]):
             scaling = self._scaling and self._scaling.columns(columns)
-            yield columns, np.asarray(_scale(self._x[:, columns], scaling, self._dtype))
+            yield columns, np.asarray(scale_block(self._x[:, columns], scaling, self._dtype))
 
     def _gram(self) -> np.ndarray:
         """The lower triangle of x·xᵀ. BLAS computes one triangle at half the cost; XLA cannot."""

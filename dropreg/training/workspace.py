@@ -3,7 +3,6 @@
 import dataclasses
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from dropreg.training.feeding import Feed
 from dropreg.training.fitted import Fitted, forward
 from dropreg.training.history import Log
 from dropreg.training.response import Response
-from dropreg.training.scaling import Scaling, Standardize, find_origin, float_type
+from dropreg.training.scaling import Scaling, Standardize, Summary, find_origin, float_type
 from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
 
 
@@ -31,7 +30,9 @@ class Workspace:
         mesh: Mesh | None = None,
         columns: Columns | None = None,
         response: Response | None = None,
+        sibling: "Workspace | None" = None,
     ) -> None:
+        """A `sibling` has the same rows under another power, and lends its summary."""
         self.x, self.mesh, self.columns = x, mesh, columns or Columns()
         self.y, self.unit = (response or Response()).fit(y, rows)
         # An integer code for missing values would not survive the subtraction.
@@ -42,6 +43,8 @@ class Workspace:
         self._standardize, self._rows = standardize, rows
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
+        self._sibling = sibling
+        self._summary: Summary | None = None
 
     def _once[Result](self, name: Any, build: Callable[[], Result]) -> Result:
         with self._lock:
@@ -52,11 +55,17 @@ class Workspace:
     def release(self) -> None:
         self._cache.clear()
 
+    def summary(self, standardize: Standardize) -> Summary:
+        with self._lock:
+            self._summary = self._summary or standardize.summarise(self.x, self._rows)
+        return self._summary
+
     @property
     def scaling(self) -> Scaling | None:
-        if self._standardize is None:
+        if (standardize := self._standardize) is None:
             return None
-        return self._once("scaling", partial(self._standardize.fit, self.x, self._rows))
+        source = self._sibling or self
+        return self._once("scaling", lambda: standardize.scaling(source.summary(standardize)))
 
     def space(self, path: str) -> Space:
         kind = RowSpace if path == "row_space" else Direct
