@@ -20,8 +20,12 @@ def default_device() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
+def on_cpu() -> bool:
+    return default_device().platform == "cpu"
+
+
 def block_entries() -> int:
-    return _CPU_ENTRIES if default_device().platform == "cpu" else _ACCELERATOR_ENTRIES
+    return _CPU_ENTRIES if on_cpu() else _ACCELERATOR_ENTRIES
 
 
 def device_memory() -> int | None:

@@ -1,6 +1,6 @@
-"""An epoch of several runs, as compiled programs that never wait for the host."""
+"""Epochs of several runs, as compiled programs that never wait for the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -117,6 +117,45 @@ def validate_runs(
 
     with full_precision():
         return replicate(_over_runs(run, variables, mesh), mesh)
+
+
+def as_validation(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"validation_{name}": values for name, values in metrics.items()}
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def train_epochs(
+    mesh: Mesh | None,
+    recipes: Recipe,
+    states: State,
+    keys: Array,
+    epochs: Array,
+    data: Data,
+    orders: Batches,
+    watched: Batches | None,
+) -> tuple[State, Metrics]:
+    """From the first of two `epochs` to before the second, on data that is all on the device.
+
+    The rows of `orders`, and the metrics, have a first axis with room for each of those epochs.
+    """
+
+    def one(index: Array, states: State) -> tuple[State, Metrics]:
+        batches = orders._replace(rows=orders.rows[index])
+        states, metrics = train_runs(mesh, recipes, states, keys, epochs[0] + index, data, batches)
+        if watched is not None:
+            metrics |= as_validation(validate_runs(mesh, recipes, states.variables, data, watched))
+        return states, metrics
+
+    def body(index: Array, loop: tuple[State, Metrics]) -> tuple[State, Metrics]:
+        states, metrics = one(index, loop[0])
+        return states, {name: loop[1][name].at[index].set(each) for name, each in metrics.items()}
+
+    table = jax.tree.map(
+        lambda each: jnp.zeros((len(orders.rows), *each.shape), each.dtype),
+        jax.eval_shape(one, jnp.int32(0), states)[1],
+    )
+    states, table = jax.lax.fori_loop(jnp.int32(0), epochs[1] - epochs[0], body, (states, table))
+    return states, replicate(table, mesh)
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -54,18 +54,15 @@ class Feed:
     """Inputs, targets and scaling, on the device if they fit, and otherwise on the host."""
 
     def __init__(self, x: np.ndarray, y: Any, scaling: Scaling | None, mesh: Mesh | None) -> None:
-        self._streams, self._mesh = x.nbytes > resident_bytes(), mesh
-        self._data = Data(x, y, scaling) if self._streams else self._place(Data(x, y, scaling))
+        self.streams, self._mesh = x.nbytes > resident_bytes(), mesh
+        self.data = Data(x, y, scaling) if self.streams else self._place(Data(x, y, scaling))
 
     def _place(self, data: Data) -> Data:
         return replicate(data, self._mesh) if self._mesh else jax.device_put(data)
 
     def parts(self, orders: np.ndarray, batch_size: int) -> Iterator[tuple[Data, Batches]]:
-        """The rows in `orders`, (orders, rows), in whole batches but for the last."""
-        x, y, scaling = self._data
-        if not self._streams:
-            yield self._data, Batches.of(orders, batch_size, len(x))
-            return
+        """For data that streams: the rows in `orders`, in whole batches but for the last."""
+        x, y, scaling = self.data
         room = resident_bytes() // (_PARTS_IN_RESIDENCE * x[0].nbytes * len(orders))
         size = min(max(room // batch_size, 1), ceil_div(orders.shape[1], batch_size)) * batch_size
         places = np.arange(len(orders) * size).reshape(len(orders), size)

@@ -14,16 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from dropreg.core.devices import default_device, replicate
+from dropreg.core.devices import default_device, on_cpu, replicate
 from dropreg.core.progress import progress_bar
 from dropreg.training.checkpoint import Checkpoint
 from dropreg.training.cohorts import Cohort, Run
-from dropreg.training.epoch import Progress, keep_best, start_runs, train_runs, validate_runs
+from dropreg.training.epoch import (
+    Progress,
+    as_validation,
+    keep_best,
+    start_runs,
+    train_epochs,
+    train_runs,
+    validate_runs,
+)
+from dropreg.training.feeding import Batches
 from dropreg.training.fitted import Fitted
 from dropreg.training.history import Log
 from dropreg.training.solving import solve
+from dropreg.training.step import State
 from dropreg.training.workspace import Outcome, Workspace
 
+# Rows times weights: a call then lasts a fraction of a second on a CPU, so progress still shows.
+_WORK_IN_A_CALL, _MOST_EPOCHS_IN_A_CALL = 2**30, 32
 Monitor = Callable[[Fitted], Mapping[str, Any]]
 
 
@@ -59,33 +71,59 @@ def _pool(parts: list[tuple[int, Mapping[str, Any]]]) -> dict[str, np.ndarray]:
     return {name: values.astype(metrics[0][name].dtype) for name, values in pooled.items()}
 
 
-def _epoch(
-    job: Job, progress: Progress, keys: Any, active: np.ndarray, epoch: int
-) -> tuple[Progress, dict[str, np.ndarray]]:
-    cohort, split, mesh = job.cohort, job.split, job.workspace.mesh
-    feed, (state, best) = job.workspace.feed(cohort.path), progress
-    batch_size = min(cohort.runs[0].setting.batch_size, len(job.workspace.x))
-    orders = np.stack([_order(run, split.train, epoch) for run in cohort.drivers])
-    parts: list[Any] = []
-    for data, batches in feed.parts(orders, batch_size):
+def _orders(job: Job, epoch: int) -> np.ndarray:
+    return np.stack([_order(run, job.split.train, epoch) for run in job.cohort.drivers])
+
+
+def _streamed_epoch(
+    job: Job, state: State, keys: Any, epoch: int, batch_size: int
+) -> tuple[State, dict[str, np.ndarray]]:
+    cohort, validation, mesh = job.cohort, job.split.validation, job.workspace.mesh
+    feed, parts, watched = job.workspace.feed(cohort.path), list[Any](), list[Any]()
+    for data, batches in feed.parts(_orders(job, epoch), batch_size):
         jax.block_until_ready(parts[-1:])  # so that parts do not pile up on the device
         state, metrics = train_runs(
             mesh, cohort.recipes, state, keys, np.int32(epoch), data, batches
         )
         parts.append((batches.count, metrics))
-    if split.validation is None:
-        return Progress(state, best), _pool(parts)
-
-    watched: list[Any] = []
-    for data, batches in feed.parts(split.validation[None], batch_size):
+    if validation is None:
+        return state, _pool(parts)
+    for data, batches in feed.parts(validation[None], batch_size):
         jax.block_until_ready(watched[-1:])
         watched.append(
             (batches.count, validate_runs(mesh, cohort.recipes, state.variables, data, batches))
         )
-    held_out = {f"validation_{name}": values for name, values in _pool(watched).items()}
-    if best is not None:
-        best = keep_best(best, state.variables, held_out["validation_loss"], active)
-    return Progress(state, best), _pool(parts) | held_out
+    return state, _pool(parts) | as_validation(_pool(watched))
+
+
+def _epochs(
+    job: Job, state: State, keys: Any, first: int, most: int
+) -> tuple[State, list[dict[str, np.ndarray]]]:
+    """One epoch, or several if they are small, with the metrics of each."""
+    cohort, validation, rows = job.cohort, job.split.validation, len(job.workspace.x)
+    feed, size = job.workspace.feed(cohort.path), min(cohort.runs[0].setting.batch_size, rows)
+    if feed.streams:
+        state, metrics = _streamed_epoch(job, state, keys, first, size)
+        return state, [metrics]
+    # Each row also costs some work that does not grow with the model.
+    work = rows * (sum(leaf.size for leaf in jax.tree.leaves(state.variables)) + 2**10)
+    room = min(max(_WORK_IN_A_CALL // work, 1), _MOST_EPOCHS_IN_A_CALL)
+    count = min(room, most)
+    every = [Batches.of(_orders(job, first + index), size, rows) for index in range(count)]
+    orders = np.zeros((room, *every[0].rows.shape), np.int32)
+    orders[:count] = [each.rows for each in every]
+    state, table = train_epochs(
+        job.workspace.mesh,
+        cohort.recipes,
+        state,
+        keys,
+        np.array([first, first + count], np.int32),
+        feed.data,
+        every[0]._replace(rows=orders),
+        None if validation is None else Batches.of(validation[None], size, rows),
+    )
+    table = jax.device_get(table)
+    return state, [{name: each[index] for name, each in table.items()} for index in range(count)]
 
 
 def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
@@ -117,13 +155,20 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     epoch = logs[0].epochs
     bar.update(epoch * len(logs))
     while epoch < setting.epochs and any(log.active for log in logs) and not cancelled.is_set():
-        epoch += 1
-        active = np.zeros(cohort.size, bool)
-        active[: len(logs)] = [log.active for log in logs]
-        progress, metrics = _epoch(job, progress, keys, active, epoch)
-        columns = {name: values.tolist() for name, values in metrics.items()}
-        for index in np.flatnonzero(active):
-            logs[index].record({name: values[index] for name, values in columns.items()})
+        # These need the weights after each epoch.
+        most = 1 if monitor or checkpoint or setting.patience else setting.epochs - epoch
+        state, tables = _epochs(job, progress.state, keys, epoch + 1, most)
+        best, epoch = progress.best, epoch + len(tables)
+        if best is not None:
+            active = np.zeros(cohort.size, bool)
+            active[: len(logs)] = [log.active for log in logs]
+            best = keep_best(best, state.variables, tables[0]["validation_loss"], active)
+        progress = Progress(state, best)
+        for metrics in tables:
+            columns = {name: values.tolist() for name, values in metrics.items()}
+            for index, log in enumerate(logs):
+                if log.active:
+                    log.record({name: values[index] for name, values in columns.items()})
         if monitor and logs[0].diverged_at is None:
             extra = dict(monitor(outcomes(progress.state.variables)[0].fitted()))
             if clashes := extra.keys() & columns.keys():
@@ -132,7 +177,7 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
         if checkpoint:
             checkpoint.save(progress, logs[0], epoch == setting.epochs or not logs[0].active)
         bar.set_postfix_str(f"loss {columns['loss'][0]:.4g}", refresh=False)
-        bar.update(len(logs))
+        bar.update(len(tables) * len(logs))
     bar.update((setting.epochs - epoch) * len(logs))
     return outcomes(progress.best[0] if progress.best else progress.state.variables)
 
@@ -158,7 +203,7 @@ def run_jobs[Result](
 
     epochs = sum(run.setting.epochs for job in jobs for run in job.cohort.runs)
     # Steps are too small for XLA to keep a CPU's cores busy, so cohorts run side by side.
-    side_by_side = device.platform == "cpu" and jobs[0].workspace.mesh is None
+    side_by_side = on_cpu() and jobs[0].workspace.mesh is None
     threads = min(len(jobs), os.cpu_count() or 1, 4) if side_by_side else 1
     with (
         progress_bar(progress, total=epochs, unit="epoch") as bar,

@@ -3,12 +3,15 @@
 The second is derived in theory/row-space.md.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
+from dropreg.core.devices import on_cpu
+from dropreg.core.numerics import matmul
 from dropreg.networks.network import INPUT, Network, layers_of
 from dropreg.networks.regularizer import map_kernels
 from dropreg.training.scaling import Scaling, float_type, scale_block, slices
@@ -70,6 +73,18 @@ def _factor(gram: np.ndarray, rounding: float) -> np.ndarray:
             rounding *= 4
 
 
+def _product(left: Any, right: Any) -> np.ndarray:
+    return left @ right if isinstance(left, np.ndarray) else np.asarray(matmul(left, right))
+
+
+def _add_squares(total: Any, block: Any) -> Any:
+    if not isinstance(block, np.ndarray):
+        return matmul(block, block.T) + (0 if total is None else total)
+    # BLAS computes one triangle at half the cost; XLA cannot.
+    add = scipy.linalg.get_blas_funcs("syrk", dtype=block.dtype)
+    return add(1.0, block.T, 1.0, total, trans=True, lower=True, overwrite_c=True)
+
+
 class RowSpace:
     """Coordinates in an orthonormal basis Q of the rows, and one more for all that is outside it.
 
@@ -83,22 +98,22 @@ class RowSpace:
         self._root = _factor(self._gram(), float(np.finfo(self._dtype).eps))
         self.inputs = np.pad(self._root.astype(self._dtype), [(0, 0), (0, 1)])
 
-    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+    def _blocks(self) -> Iterator[tuple[slice, Any]]:
+        """On an accelerator they stay there, and so do the products with them."""
         for columns in slices(*self._x.shape[::-1]):
             scaling = self._scaling and self._scaling.columns(columns)
-            yield columns, np.asarray(scale_block(self._x[:, columns], scaling, self._dtype))
+            block = scale_block(self._x[:, columns], scaling, self._dtype)
+            yield columns, np.asarray(block) if on_cpu() else block
 
     def _gram(self) -> np.ndarray:
-        """The lower triangle of x·xᵀ. BLAS computes one triangle at half the cost; XLA cannot."""
-        add_products = scipy.linalg.get_blas_funcs("syrk", dtype=self._dtype)
-        total = np.zeros((len(self._x),) * 2, order="F")
-        recent = np.zeros_like(total, self._dtype)
-        for count, (_, block) in enumerate(self._blocks(), 1):
-            add_products(1.0, block.T, 1.0, recent, trans=True, lower=True, overwrite_c=True)
-            if count % _BLOCKS_IN_A_SUM == 0:
-                total += recent
-                recent.fill(0)
-        return total + recent
+        """At least the lower triangle of x·xᵀ."""
+        total, blocks = np.zeros((len(self._x),) * 2, order="F"), self._blocks()
+        for _, first in blocks:
+            recent = _add_squares(None, first)
+            for _, block in itertools.islice(blocks, _BLOCKS_IN_A_SUM - 1):
+                recent = _add_squares(recent, block)
+            total += np.asarray(recent)
+        return total
 
     def _solve(self, values: Any, transpose: bool) -> np.ndarray:
         return scipy.linalg.solve_triangular(
@@ -108,7 +123,7 @@ class RowSpace:
     def _reduce(self, kernel: np.ndarray) -> np.ndarray:
         products = np.zeros((len(self._x), kernel.shape[1]))
         for columns, block in self._blocks():
-            products += block @ kernel[columns]
+            products += _product(block, kernel[columns])
         inside = self._solve(products, transpose=False)
         squared_norms = np.einsum("ij,ij->j", kernel, kernel, dtype=float)
         # The last coordinate also records how far training rescales the unit, so it must not be 0.
@@ -122,7 +137,7 @@ class RowSpace:
         weights = self._solve(change, transpose=True).astype(self._dtype)
         lifted = start * growth
         for columns, block in self._blocks():
-            lifted[columns] += block.T @ weights
+            lifted[columns] += _product(block.T, weights)
         return lifted
 
     def enter(self, model: Network, variables: Any) -> Any:

@@ -120,7 +120,7 @@ def jobs() -> Iterator[tuple[str, Callable[[], Job]]]:
         "residual-concat": partial(dropreg.fit, KEY, dropreg.ResidualConcat(outputs=10), *data),
         "a sweep of 16 MLPs": partial(dropreg.sweep, KEY, sweep, *data),
     }.items():
-        yield f"epoch, {name}", partial(first_call, loop, "train_runs", 1, train)
+        yield f"epoch, {name}", partial(first_call, loop, "train_epochs", 1, train)
     lasso = {"optimizer": "solve", "regularizer": dropreg.Regularizer(l1=0.01)}
     train = partial(dropreg.fit, KEY, dropreg.SoftmaxRegression(10), *wide, **lasso)
     yield "solver, softmax lasso", partial(first_call, solving, "_solve", 2, train)

@@ -86,6 +86,36 @@ def test_streamed_data_gives_the_same_fit(monkeypatch):
     jax.tree.map(assert_close, *((each.variables, each.history) for each in (streamed, resident)))
 
 
+def test_the_row_space_is_the_same_when_its_products_stay_on_the_device(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(12, 700)).astype("f")
+
+    def kernel(**options):
+        fitted = dropreg.fit(KEY, dropreg.MLP((3,), 1), x, x[:, 0] > 0, epochs=3, **options)
+        return fitted.variables["params"]["hidden_0"]["kernel"]
+
+    direct = kernel(row_space=False)
+    monkeypatch.setattr("dropreg.training.scaling._BLOCK_ENTRIES", 12 * 20)  # 35 blocks
+    for on_cpu in True, False:
+        monkeypatch.setattr("dropreg.training.spaces.on_cpu", lambda on_cpu=on_cpu: on_cpu)
+        np.testing.assert_allclose(kernel(), direct, atol=1e-5)
+
+
+def test_small_epochs_go_in_groups_and_give_the_same_fit(monkeypatch):
+    spans = []
+
+    def train_epochs(*arguments):
+        spans.append(arguments[4].tolist())
+        return epoch.train_epochs(*arguments)
+
+    monkeypatch.setattr(loop, "train_epochs", train_epochs)
+    grouped = fit(epochs=40, patience=None)
+    assert spans == [[1, 33], [33, 41]]
+    alone = fit(epochs=40, patience=None, monitor=lambda _: {})
+    assert len(spans) == 42
+    pairs = ((each.variables, each.history) for each in (grouped, alone))
+    jax.tree.map(np.testing.assert_array_equal, *pairs)
+
+
 def test_bfloat16_products_over_float32_weights():
     full, half = (
         fit(compute_dtype=each).variables["params"]["output"]["kernel"]
@@ -102,11 +132,11 @@ def lowered(function, *arguments):
 def test_an_epoch_lowers_for_accelerators_without_data_or_host_calls(monkeypatch):
     texts = []
 
-    def train_runs(*arguments):
-        texts.append(lowered(epoch.train_runs, *arguments))
+    def train_epochs(*arguments):
+        texts.append(lowered(epoch.train_epochs, *arguments))
         raise InterruptedError
 
-    monkeypatch.setattr(loop, "train_runs", train_runs)
+    monkeypatch.setattr(loop, "train_epochs", train_epochs)
     for shift in (0, 1):
         with pytest.raises(InterruptedError):
             dropreg.fit(

@@ -10,6 +10,9 @@ from sklearn import datasets, linear_model, preprocessing
 
 import dropreg
 from dropreg import Regularizer, Setting, penalty
+from dropreg.studies import defaults
+from dropreg.training.cohorts import Run
+from dropreg.training.holdout import hold_out
 
 KEY = jax.random.key(0)
 assert_close = partial(np.testing.assert_allclose, atol=3e-3)
@@ -118,6 +121,32 @@ def test_what_is_not_convex_is_refused(model, options, message):
 
 
 @pytest.mark.slow
+def test_wide_classes_are_solved_under_dropout_only_if_that_has_an_optimum():
+    setting = Setting(dropreg.LogisticRegression())
+
+    def solves(features, **more):
+        regularizer = Regularizer(keep=0.8, penalty="gaussian", **more)
+        return defaults.with_regularizer(setting, regularizer, True, 30, features).solves
+
+    assert [solves(10), solves(100), solves(100, l2=0.1)] == [True, False, True]
+
+
+def test_runs_under_two_powers_get_what_each_would_alone():
+    x, y = wide()
+    x, fold = x * np.geomspace(0.1, 10, 1500), np.arange(30) % 2
+    setting = Setting(
+        dropreg.LinearRegression(), regularizer=Regularizer(l2=1.0), optimizer="solve"
+    )
+    runs = [Run(setting, KEY, dropreg.Standardize(power=power)) for power in (1, 0.5)]
+    together, alone = (
+        hold_out(each, x, y, fold, [(0,), (1,)], curves=False, progress=False)
+        for each in (runs, runs[1:])
+    )
+    for first, second, expected in zip(*together, alone[0], strict=True):
+        np.testing.assert_array_equal(second.logits, expected.logits)
+        assert np.abs(first.logits - second.logits).max() > 0.01
+
+
 def test_the_default_model_finds_a_weak_direction_and_is_not_sure_of_noise(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 1)) + rng.normal(size=(100, 3)) / 30
