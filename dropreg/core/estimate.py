@@ -109,7 +109,8 @@ def allocate_runs(deviation: Array, runs_each: int, fewest: int = 1) -> Array:
     spare = (runs_each - even) * len(deviation)
     # A pilot can miss an example's rare large losses, so no example counts as wholly quiet.
     weight = jnp.where(jnp.isfinite(deviation), deviation, 0)
-    weight = jnp.cumsum(weight + 0.1 * weight.mean() + 1e-36)
+    # XLA's GPU compiler fails if it fuses a long running sum with a read of its last entry.
+    weight = jax.lax.optimization_barrier(jnp.cumsum(weight + 0.1 * weight.mean() + 1e-36))
     ends = jax.lax.cummax(jnp.round(weight / weight[-1] * spare).astype(int))
     return even + jnp.diff(jnp.minimum(ends, spare).at[-1].set(spare), prepend=0)
 
