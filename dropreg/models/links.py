@@ -220,10 +220,10 @@ def kind_of(graph: Graph, site: int) -> str:
         return "attention"
     if not layers:
         return "embedding" if any(_is_lookup(graph, node) for node in earlier) else "input"
-    if meets_example(_SUMS):
-        return "residual"
-    patches = len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,))
-    return "embedding" if patches else "hidden"
+    # Patches come first, since a norm that subtracts their mean looks like a residual sum.
+    if len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,)):
+        return "embedding"
+    return "residual" if meets_example(_SUMS) else "hidden"
 
 
 def tabulable(graph: Graph, most_units: int) -> dict[int, int]:

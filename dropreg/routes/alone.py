@@ -34,6 +34,8 @@ _FEWEST_MASKS = 64
 _TILTS = (0.0, 0.0, 1.5, 3.0)
 # A loss counts as exponential if its square term is this share of its linear one.
 _CURVED = 0.15
+# Past this loss, the label has a chance under a tenth, and masks seldom make it likely.
+_SURELY_WRONG = math.log(10)
 # Of the controls before any sample is seen: two linear ones, the square, and the weights.
 _PRIOR_SIZES = (1.0, 1.0, 0.5, 0.0)
 
@@ -84,7 +86,7 @@ class _Study(NamedTuple):
         variances: Of the loss's linear change, by named site.
         bend: Half the loss's curvature along its own change.
         urge: How much of the tilts it needs: 1 if the loss grows exponentially, and −1 if the
-            prediction is wrong, so that the rare masks are those which put it right.
+            prediction is surely wrong, so that the rare masks are those which put it right.
     """
 
     example: Case
@@ -120,7 +122,7 @@ def _study(case: Case, row: int) -> _Study:
     by_name = runner.sum_by_name(variances)
     urge = jnp.clip(bend * jnp.sqrt(by_name.sum()) / _CURVED, 0, 1)
     if case.objective.classifies and example.weights.ndim == 1:
-        urge = jnp.where(example.losses(z) > math.log(2) * example.weights, -1, urge)[0]
+        urge = jnp.where(example.losses(z) > _SURELY_WRONG * example.weights, -1, urge)[0]
     return _Study(example, entering, slopes, by_name, bend, urge, rounding)
 
 

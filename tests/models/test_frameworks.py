@@ -316,6 +316,7 @@ def test_small_transformers(name):
     first = {"DistilBert": "gain", "GPT2": "embedding", "ViT": "writer"}[name]
     expected = {"embedding": first, "attention": "values", "residual": "writer", "hidden": "reader"}
     assert list(frame.match) == [expected[kind] for kind in frame.kind]
+    assert frame.kind.iloc[0] == "embedding"
     assert frame.block.nunique() == 3 + (name == "DistilBert")
     if name == "GPT2":
         with pytest.warns(RuntimeWarning, match="equals the input tokens"):
