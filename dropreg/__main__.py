@@ -1,6 +1,6 @@
 """`python -m dropreg`."""
 
-from dropreg.cli.main import main
+from dropreg.cli.main import console
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(console())

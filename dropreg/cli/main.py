@@ -1,5 +1,6 @@
 """Running a command: its output and its exit status. JAX loads only once one runs."""
 
+import gc
 import json
 import signal
 import sys
@@ -180,3 +181,11 @@ def main(words: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def console() -> int:
+    """For a process of its own, where collecting the libraries' objects would take a second."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    return status

@@ -3,6 +3,7 @@
 Sharding only says where parts of an array live, so results equal one device's up to rounding.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,6 +19,17 @@ _AXIS = "devices"
 def default_device() -> Any:
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def for_thread[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
+    """With this thread's precision and device, which another thread would not inherit."""
+    x64, device = jax.config.read("jax_enable_x64"), default_device()
+
+    def call(*arguments: P.args, **options: P.kwargs) -> Result:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*arguments, **options)
+
+    return call
 
 
 def on_cpu() -> bool:

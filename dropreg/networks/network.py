@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from dropreg.core.checks import check_count, check_name
+from dropreg.core.devices import on_cpu
 from dropreg.core.masks import grid_words, keep_threshold
 from dropreg.core.objective import Objective
 
 INPUT = "input"
 OUTPUT = "output"
+_BLOCK = 2048
 
 
 class Layer(NamedTuple):
@@ -51,11 +53,29 @@ class Outputs(NamedTuple):
     reconstruction: Array | None = None
 
 
-def _dot(half: bool, x: Array, kernel: Array, *_: object, **__: object) -> Array:
-    if half:
-        return _dot(False, x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)).astype(x.dtype)
-    # As a vector, a single column gets a layout that is twice as fast in a sweep.
-    return (x @ kernel[:, 0])[..., None] if kernel.shape[1] == 1 else x @ kernel
+@jax.custom_jvp
+def _in_blocks(x: Array, kernel: Array) -> Array:
+    """On a CPU, XLA takes a long product of few rows three times as fast in parts."""
+    count = len(kernel) // _BLOCK
+
+    def add(index: Array, total: Array) -> Array:
+        part = partial(jax.lax.dynamic_slice_in_dim, start_index=index * _BLOCK, slice_size=_BLOCK)
+        return total + part(x, axis=1) @ part(kernel, axis=0)
+
+    return jax.lax.fori_loop(0, count, add, x[:, count * _BLOCK :] @ kernel[count * _BLOCK :])
+
+
+_in_blocks.defjvps(lambda dx, _, x, kernel: dx @ kernel, lambda dw, _, x, kernel: x @ dw)
+
+
+def _dot(wiring: "Wiring", x: Array, kernel: Array, *_: object, **__: object) -> Array:
+    dtype = x.dtype
+    if wiring.bfloat16:
+        x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+    if kernel.shape[1] == 1:  # as a vector, it gets a layout that is twice as fast in a sweep
+        return (x @ kernel[:, 0])[..., None].astype(dtype)
+    long = wiring.training is not None and len(kernel) > 16 * _BLOCK and on_cpu()
+    return (_in_blocks(x, kernel) if long else x @ kernel).astype(dtype)
 
 
 @dataclasses.dataclass
@@ -87,7 +107,7 @@ class Wiring:
             width,
             kernel_init=glorot,
             param_dtype=x.dtype,
-            dot_general=partial(_dot, self.bfloat16),
+            dot_general=partial(_dot, self),
             name=name,
         )
         return layer(x)

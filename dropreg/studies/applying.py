@@ -1,6 +1,7 @@
 """`predict` and `gap`: a saved model on a new file."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import pandas as pd
 from scipy import special
 
 from dropreg.core.checks import check_count, check_keep
+from dropreg.core.devices import for_thread
 from dropreg.core.progress import progress_bar
 from dropreg.data.dataset import missing_code
 from dropreg.data.matching import Samples, UnknownClassError, read_matching
@@ -179,8 +181,11 @@ def gap(
         if unlabelled := np.count_nonzero(~weights):
             notes.append(f"{unlabelled} samples have no label, and are left out of the penalty")
 
-    table = by_layer(key, fitted, samples.x, y, keep=keep, weights=weights, num_samples=num_samples)
-    outputs = inference_gap(fitted, samples.x, keep=keep, key=key, num_samples=num_samples)
+    effort: dict[str, Any] = {"keep": keep, "num_samples": num_samples}
+    with ThreadPoolExecutor(1) as pool:  # so that the two programs compile side by side
+        pending = pool.submit(for_thread(inference_gap), fitted, samples.x, key=key, **effort)
+        table = by_layer(key, fitted, samples.x, y, weights=weights, **effort)
+    outputs = pending.result()
     top = np.arange(len(single)), single.argmax(1)
     # For one output, the predicted class may be the one that it does not name.
     sign = np.where(single[top] < 0.5, -1, 1) if model.classes and single.shape[1] == 1 else 1

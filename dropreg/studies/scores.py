@@ -21,6 +21,7 @@ _NEGATIVE = re.compile(
     r"|unaffected|alive",
     re.IGNORECASE,
 )
+_TEMPERATURES = np.geomspace(0.25, 8, 16).tolist()
 
 
 class Scores(NamedTuple):
@@ -191,11 +192,15 @@ class Classes:
         """
         if not np.isfinite(outputs).all():
             return np.inf
-        targets, weights = np.eye(outputs.shape[1])[y], row_weights(self.class_weight, y)
-        return min(
-            float(weights @ ((special.softmax(factor * outputs, 1) - targets) ** 2).sum(1) / len(y))
-            for factor in np.geomspace(0.25, 8, 16)
-        )
+        targets, weights = np.eye(outputs.shape[1])[:, y], row_weights(self.class_weight, y)
+        # NumPy is far quicker with the rows last.
+        below = np.ascontiguousarray(outputs.T) - outputs.max(1)
+
+        def brier(factor: float) -> float:
+            odds = np.exp(factor * below)
+            return float(((odds / odds.sum(0) - targets) ** 2).sum(0) @ weights / len(y))
+
+        return min(map(brier, _TEMPERATURES))
 
     def chance_of_gap(
         self, first: np.ndarray, second: np.ndarray, y: np.ndarray, groups: np.ndarray | None

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from dropreg.core.devices import default_device, on_cpu, replicate
+from dropreg.core.devices import for_thread, on_cpu, replicate
 from dropreg.core.progress import progress_bar
 from dropreg.training.checkpoint import Checkpoint
 from dropreg.training.cohorts import Cohort, Run
@@ -186,17 +186,16 @@ def run_jobs[Result](
     jobs: Sequence[Job], finish: Callable[[Job, Outcome], Result], progress: bool | None
 ) -> dict[Run, list[Result]]:
     """Trains each job's cohort, and gives what `finish` makes of each run, in the jobs' order."""
-    x64, cancelled = jax.config.read("jax_enable_x64"), threading.Event()
-    device = default_device()
+    cancelled = threading.Event()
     diverged: list[int] = []
     expected = Counter(job.workspace for job in jobs)
     finished = {workspace: itertools.count(1) for workspace in expected}
 
+    @for_thread
     def work(job: Job) -> dict[Run, Result]:
-        with jax.enable_x64(x64), jax.default_device(device):
-            outcomes = _train(job, bar, cancelled)
-            diverged.extend(each.log.diverged_at for each in outcomes if each.log.diverged_at)
-            results = {each.run: finish(job, each) for each in outcomes if not cancelled.is_set()}
+        outcomes = _train(job, bar, cancelled)
+        diverged.extend(each.log.diverged_at for each in outcomes if each.log.diverged_at)
+        results = {each.run: finish(job, each) for each in outcomes if not cancelled.is_set()}
         if next(finished[job.workspace]) == expected[job.workspace]:
             job.workspace.release()
         return results

@@ -108,20 +108,18 @@ class Standardize:
     """
 
     power: float = 1.0
-    missing: float | None = None
+    missing: float | None = dataclasses.field(default=None, compare=False)
+    # `missing` in a form that equals itself, as NaN does not. Runs with equal scalings share work.
+    code: str | int | None = dataclasses.field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 <= self.power <= 1:
             raise ValueError(f"power must lie in [0, 1], got {self.power}")
         if self.missing is not None and not (math.isnan(self.missing) or self.missing % 1 == 0):
             raise ValueError(f"missing must be NaN or a whole number, got {self.missing}")
-
-    @property
-    def code(self) -> str | int | None:
-        """`missing` in a form that equals itself, as NaN does not."""
-        if self.missing is None:
-            return None
-        return "nan" if math.isnan(self.missing) else int(self.missing)
+        if self.missing is not None:
+            code = "nan" if math.isnan(self.missing) else int(self.missing)
+            object.__setattr__(self, "code", code)
 
     def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
         """The fence and the usual range, if any."""

@@ -157,7 +157,8 @@ def solve(
             break
         used = weights[:, :-1].any((0, 2))
         scores[used] = np.inf
-        size *= 1 + (used.sum() > 0.75 * size or len(solutions) % 8 == 0)
+        if used.sum() > 0.75 * size or len(solutions) % 8 == 0:
+            size *= 4  # each size is compiled, so they are few
     if not solution.converged.all():
         warnings.warn(
             f"the solver stopped short of its tolerance after {quasi_newton.MAX_STEPS} steps; "
