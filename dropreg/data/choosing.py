@@ -53,14 +53,15 @@ def choose_groups(
         given = grouping.Column.of("", None, np.arange(len(table)), True)
     settled = choices.target, *(choices.groups or ()), *choices.use, *choices.categorical
     unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
+    values = matrix.values if matrix else table.numbers
+    hidden = [] if matrix else [*unused, *table.annotations, *_places(table, choices.target)]
+    features = np.setdiff1d(np.arange(values.shape[1]), hidden)
     for each in tables:
         is_data = each is table and not matrix
         # PLINK's other ids recur only as numbers within each family.
         skip = _places(each, *settled, *("IID", "PAT", "MAT") * bool(_places(each, "FID", "#FID")))
+        skip |= grouping.measurements(each, values, features, outcome) if is_data else set()
         columns += grouping.recurring(each, skip, unused if is_data else range(len(each.names)))
-    values = matrix.values if matrix else table.numbers
-    hidden = [] if matrix else [*unused, *table.annotations, *_places(table, choices.target)]
-    features = np.setdiff1d(np.arange(values.shape[1]), hidden)
     found = grouping.find_groups(columns, given, outcome, values, features)
     if found.codes is None or choices.groups == ():
         return None, found.ids

@@ -28,6 +28,7 @@ _EDGE = 20
 _FEWEST, _FEWEST_IF_NAMED, _FEWEST_TO_ASK = 10, 5, 4
 # Groups up to the first size are too small to be categories, and past the second may well be.
 _TINY, _LARGE = 5, 20
+_FIRST_ROWS, _ENOUGH_VALUES = 2**12, 100
 _SIGNIFICANT, _WORDS, _CROSSED = 3.5, 8, 12
 _PART = "part of "
 
@@ -104,11 +105,15 @@ def _is_text(table: Table, column: int) -> bool:
     return 2 * np.sum(table.kinds[:, column] == WORD) >= np.count_nonzero(table.kinds[:, column])
 
 
+def _edges(table: Table) -> set[int]:
+    places = range(len(table.names))
+    return {*places[:_EDGE], *places[-_EDGE:], *table.annotations}
+
+
 def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> Iterator[Column]:
     """The table's columns that could be ids. Those in `unused` are not features in any case."""
-    width, whole, wordy = len(table.names), set(whole_columns(table).tolist()), set(table.wordy)
-    edges = {*range(min(_EDGE, width)), *range(max(width - _EDGE, 0), width), *table.annotations}
-    for place in sorted(edges.union(table.wordy[:100], table.nominal).difference(skip)):
+    whole, wordy = set(whole_columns(table).tolist()), set(table.wordy)
+    for place in sorted(_edges(table).union(table.wordy[:100], table.nominal).difference(skip)):
         name, named = table.names[place], named_as_id(table.names[place])
         is_feature = place not in unused and place not in table.annotations and not named
         if place not in wordy and place not in table.nominal:
@@ -202,7 +207,7 @@ def _profile(x: np.ndarray, columns: np.ndarray, target: Target) -> tuple[np.nda
     known = part >= 0 if x.dtype == np.int8 and part.max(initial=0) <= 2 else np.isfinite(part)
     part, count = np.where(known, part, 0).astype(float).clip(-1e100, 1e100), known.sum(0) + 1e-9
     part = np.where(known, part - part.sum(0) / count, 0)
-    for label in range(len(target.classes)):
+    for label in np.unique(target.y) if target.classes else ():
         part[target.y == label] -= part[target.y == label].mean(0)
     spread = np.sqrt((part**2).sum(0) / count)
     return (part / np.where(spread > 0, spread, 1)).clip(-3, 3).astype(np.float32), columns
@@ -255,6 +260,25 @@ def _signature(column: Column, rows: np.ndarray, profile: Profile) -> float:
     if others.sum() <= 2:
         return 0
     return _likeness(column.codes[rows], column.numeric, features, rows, others)
+
+
+def measurements(table: Table, x: np.ndarray, features: np.ndarray, target: Target) -> set[int]:
+    """Columns of fractions that a tall table's first rows already show to be no ids."""
+    if len(table) < 4 * _FIRST_ROWS:
+        return set()
+    rows = np.arange(_FIRST_ROWS)
+    first = Target(target.known, target.y[rows], target.classes)
+    profile = cache(partial(_profile, x[rows], features, first))
+
+    def measures(place: int) -> bool:
+        column = Column.of("", place, table.numbers[rows, place], False)
+        sizes = np.bincount(column.codes)
+        if not column.fractional or np.count_nonzero(sizes > 1) < _ENOUGH_VALUES:
+            return False
+        return not is_pure(column.codes, first.y) and not _signature(column, rows, profile)
+
+    unnamed = {place for place in _edges(table) if not named_as_id(table.names[place])}
+    return set(filter(measures, unnamed.difference(table.wordy, table.nominal)))
 
 
 def _could_leak(column: Column, rows: np.ndarray, target: Target, profile: Profile) -> bool:

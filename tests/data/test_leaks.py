@@ -350,3 +350,14 @@ def test_an_unknown_target_in_a_series_lists_its_characteristics(tmp_path):
     (path := tmp_path / "series.txt").write_text("\n".join("\t".join(map(str, x)) for x in lines))
     with pytest.raises(ValueError, match="there are 'individual', 'tissue'"):
         dropreg.read(path, "y")
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_tall_table_keeps_its_measurements_and_groups_by_an_id_of_fractions(shuffled, tmp_path):
+    rng, person = np.random.default_rng(0), np.repeat(np.arange(4000), 5)
+    person = rng.permutation(person) if shuffled else person
+    x = rng.normal(size=(4000, 40))[person] + 0.2 * rng.normal(size=(len(person), 40))
+    frame = pd.DataFrame(x.round(2)).add_prefix("level")
+    frame = frame.assign(code=person / 10 + 0.05, y=rng.integers(2, size=len(person)))
+    frame.to_csv(tmp_path / "tall.csv", index=False)
+    assert_grouped(dropreg.read(tmp_path / "tall.csv", "y"), person)

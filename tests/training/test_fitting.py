@@ -198,3 +198,17 @@ def test_the_step_is_pure_and_takes_traced_numbers_and_padding():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         dropreg.fit(KEY, MODEL, **{"x": X, "y": Y} | change)
+
+
+def test_a_step_on_very_wide_inputs_is_the_gradient_step():
+    """Such inputs are multiplied in blocks, of which the last is short."""
+    rng, model = np.random.default_rng(0), dropreg.LinearRegression(3)
+    x, y = rng.normal(size=(6, 40_001)).astype("f"), rng.normal(size=(6, 3)).astype("f")
+    start, step = dropreg.make_step(model, learning_rate=1e-3)
+    variables = model.init(jax.random.key(0), x)
+    kernel = np.asarray(variables["params"]["output"]["kernel"], float)
+    state, metrics = step(jax.random.key(0), start(variables), x, y)
+    errors = x @ kernel - y
+    np.testing.assert_allclose(metrics["loss"], (errors**2).sum(1).mean(), rtol=1e-5)
+    moved = state.variables["params"]["output"]["kernel"]
+    np.testing.assert_allclose(moved, kernel - 2e-3 * x.T @ errors / len(x), atol=1e-7)

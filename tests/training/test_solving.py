@@ -154,3 +154,9 @@ def test_the_default_model_finds_a_weak_direction_and_is_not_sure_of_noise(tmp_p
     assert dropreg.train(dropreg.read(tmp_path / "weak.npz", "y")).scores.r2 > 0.99
     np.savez(tmp_path / "noise.npz", x=wide()[0], y=np.arange(30) % 2)
     assert dropreg.train(dropreg.read(tmp_path / "noise.npz", "y")).scores.log_loss < 0.8
+
+
+def test_scalings_that_mark_missing_values_by_nan_are_equal():
+    """Or `compare` would scale and solve each candidate alone."""
+    assert len({dropreg.Standardize(missing=float("nan")) for _ in range(2)}) == 1
+    assert dropreg.Standardize(missing=np.nan) != dropreg.Standardize()
