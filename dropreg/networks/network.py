@@ -55,7 +55,7 @@ class Outputs(NamedTuple):
 
 @jax.custom_jvp
 def _in_blocks(x: Array, kernel: Array) -> Array:
-    """On a CPU, XLA takes a long product of few rows three times as fast in parts."""
+    """On a CPU, XLA takes a very long product of few rows three times as fast in parts."""
     count = len(kernel) // _BLOCK
 
     def add(index: Array, total: Array) -> Array:
@@ -69,13 +69,11 @@ _in_blocks.defjvps(lambda dx, _, x, kernel: dx @ kernel, lambda dw, _, x, kernel
 
 
 def _dot(wiring: "Wiring", x: Array, kernel: Array, *_: object, **__: object) -> Array:
-    dtype = x.dtype
     if wiring.bfloat16:
-        x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
-    if kernel.shape[1] == 1:  # as a vector, it gets a layout that is twice as fast in a sweep
-        return (x @ kernel[:, 0])[..., None].astype(dtype)
-    long = wiring.training is not None and len(kernel) > 16 * _BLOCK and on_cpu()
-    return (_in_blocks(x, kernel) if long else x @ kernel).astype(dtype)
+        return (x.astype(jnp.bfloat16) @ kernel.astype(jnp.bfloat16)).astype(x.dtype)
+    # Outside training, the routes must be able to recognise a plain product.
+    long = wiring.training and len(kernel) > 16 * _BLOCK and on_cpu()
+    return _in_blocks(x, kernel) if long else x @ kernel
 
 
 @dataclasses.dataclass

@@ -122,7 +122,7 @@ class RowSpace:
 
     def _reduce(self, kernel: np.ndarray) -> np.ndarray:
         products = np.zeros((len(self._x), kernel.shape[1]))
-        for columns, block in self._blocks():
+        for columns, block in self._blocks() if kernel.any() else ():
             products += _product(block, kernel[columns])
         inside = self._solve(products, transpose=False)
         squared_norms = np.einsum("ij,ij->j", kernel, kernel, dtype=float)

@@ -200,10 +200,11 @@ def test_bad_arguments_are_named(change, message):
         dropreg.fit(KEY, MODEL, **{"x": X, "y": Y} | change)
 
 
-def test_a_step_on_very_wide_inputs_is_the_gradient_step():
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_a_step_on_very_wide_inputs_is_the_gradient_step(outputs):
     """Such inputs are multiplied in blocks, of which the last is short."""
-    rng, model = np.random.default_rng(0), dropreg.LinearRegression(3)
-    x, y = rng.normal(size=(6, 40_001)).astype("f"), rng.normal(size=(6, 3)).astype("f")
+    rng, model = np.random.default_rng(0), dropreg.LinearRegression(outputs)
+    x, y = rng.normal(size=(6, 40_001)).astype("f"), rng.normal(size=(6, outputs)).astype("f")
     start, step = dropreg.make_step(model, learning_rate=1e-3)
     variables = model.init(jax.random.key(0), x)
     kernel = np.asarray(variables["params"]["output"]["kernel"], float)
