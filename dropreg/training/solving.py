@@ -71,8 +71,8 @@ def largest_l1(model: Network, workspace: Workspace, rows: np.ndarray) -> float:
 @partial(jax.jit, static_argnums=(0, 1))
 def _solve(
     objective: Objective, penalty: str | None, data: _Data, numbers: dict[str, Array], start: Array
-) -> tuple[quasi_newton.Solution, Array]:
-    """Weights are (runs, d + 1, k), with the bias last. Also gives the slopes in the logits."""
+) -> tuple[quasi_newton.Solution, Array, Array]:
+    """Weights are (runs, d + 1, k), with the bias last. Also gives the logits and their slopes."""
     x, y, shares, slopes = data
 
     def logits(weights: Array) -> Array:
@@ -117,11 +117,12 @@ def _solve(
         each(TOLERANCE * jnp.sqrt(squares + l2) * jnp.where(spread > 0, spread, 1)),
     )
 
-    def slope(weights: Array, keep: Array) -> Array:
-        return jax.grad(lambda z: losses(z, weights[:-1], keep)[0].sum())(logits(weights))
+    def at_end(weights: Array, keep: Array) -> tuple[Array, Array]:
+        z = logits(weights)
+        return z, jax.grad(lambda z: losses(z, weights[:-1], keep)[0].sum())(z)
 
     weights = solution.weights.reshape(start.shape)
-    return solution._replace(weights=weights), jax.vmap(slope)(weights, numbers["keep"])
+    return solution._replace(weights=weights), *jax.vmap(at_end)(weights, numbers["keep"])
 
 
 def solve(
@@ -145,7 +146,7 @@ def solve(
         size = features if 2 * size > features else size
         columns = np.sort(np.argpartition(-scores, size - 1)[:size])
         part, places = data.x if size == features else data.x[:, columns], np.append(columns, -1)
-        solution, slopes = jax.device_get(
+        solution, logits, slopes = jax.device_get(
             _solve(model.objective, penalty, data._replace(x=part), numbers, weights[:, places])
         )
         weights[:, places] = solution.weights
@@ -176,7 +177,7 @@ def solve(
             if model.objective.classifies or "accuracy" not in name
         }
         layer = {"kernel": weights[place, :-1], "bias": weights[place, -1]}
-        variables = {"params": {OUTPUT: layer}}
-        return Outcome(cohort.runs[place], workspace, cohort.path, variables, Log(None, history))
+        found = {"params": {OUTPUT: layer}}, Log(None, history), logits[place]
+        return Outcome(cohort.runs[place], workspace, cohort.path, *found)
 
     return list(map(outcome, range(len(cohort.runs))))

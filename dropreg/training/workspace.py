@@ -91,15 +91,21 @@ class Workspace:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """A run's variables, still in the coordinates that it trained in."""
+    """A run's variables, still in the coordinates that it trained in.
+
+    The solver also leaves the logits of all rows, which it has at little cost.
+    """
 
     run: Run
     workspace: Workspace
     path: str
     variables: Any
     log: Log
+    all_logits: np.ndarray | None = None
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
+        if self.all_logits is not None:
+            return self.workspace.unit.restore(self.all_logits[rows])
         space = self.workspace.space(self.path)
         inputs = space.inputs[rows]
         logits = forward(self.run.setting.model, "logits", self.variables, space.scaling, inputs)
