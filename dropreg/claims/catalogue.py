@@ -56,9 +56,13 @@ def verify(
         replay: A saved counterexample. Only its claim is run, on that instance.
         progress: Show a bar on standard error.
 
-    >>> report = verify("logistic-bound")
-    >>> report["logistic-bound"].verdict, report.surprises
-    ('holds', [])
+    Returns:
+        A `Report`. It prints as the command does, and ``report["name"]`` is one claim's `Result`.
+
+    Example:
+        >>> report = verify("logistic-bound")
+        >>> report["logistic-bound"].verdict, report.surprises
+        ('holds', [])
     """
     check_count("seed", seed, minimum=0)
     check_count("num_samples", num_samples, minimum=2)
@@ -115,9 +119,26 @@ def verify(
 
 
 def check(conjecture: Conjecture, **options: Any) -> Result:
-    """For pytest: raises AssertionError unless the verdict is the expected one.
+    """Checks one conjecture in a test.
 
-    An inconclusive verdict fails too. Options are those of `verify`.
+    Args:
+        conjecture: From `identity`, `inequality` or `order`.
+        **options: Those of `dropreg.verify`.
+
+    Returns:
+        Its `Result`.
+
+    Raises:
+        AssertionError: With the report, unless the verdict is the expected one. An inconclusive
+            verdict fails too.
+
+    Example:
+        >>> from dropreg import claims
+        >>> @claims.inequality(a=claims.Real(3))
+        ... def mean_square(a):
+        ...     return a.mean() ** 2, (a**2).mean()
+        >>> check(mean_square).verdict
+        'holds'
     """
     __tracebackhide__ = True
     if not isinstance(conjecture, Conjecture):

@@ -151,32 +151,74 @@ def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> 
 
 
 def identity(**variables_and_options: Any) -> Decorator:
-    """Decorates a JAX function that returns two sides or more, conjectured equal entry by entry.
+    """Conjectures that a JAX function's two or more results are equal, entry by entry.
 
-    Each argument of the function is declared here as a `Real`, `Keep`, `Labels`, `Unit`, `Simplex`,
-    `Orthogonal` or `PSD`. A function that also takes `key` may return unbiased samples, or
-    `Estimate`s. Its name and docstring become the conjecture's name and statement. If the sides are
-    rational functions, the identity is also proved at each size, as far as that is quick.
+    A function that also takes `key` may return unbiased samples, or an `Estimate` for each side.
+    Its name and docstring become the conjecture's name and statement. If the sides are rational
+    functions, the identity is also proved at each size, as far as that is quick.
 
-    Options:
-        assume: A function of some of the variables that gives the hypothesis, as conditions.
-        sizes: By name, an axis's size or its sizes. The default is 1 to 12.
-        rtol, atol: The error to allow beyond rounding; 0 by default.
-        expected: "holds", or "refuted".
-        name, statement, tex, assumptions, source, note, sides: For the report.
+    Args:
+        **variables_and_options: Each argument of the function, declared as a `Real`, `Keep`,
+            `Labels`, `Unit`, `Simplex`, `Orthogonal` or `PSD`. The options, such as `assume`,
+            `sizes`, `rtol` and `expected`, are listed in :doc:`/docs/conjectures`.
+
+    Returns:
+        A decorator, which makes a `Conjecture` of the function.
+
+    Example:
+        >>> from dropreg import claims
+        >>> @identity(keep=claims.Keep())
+        ... def second_moment(keep):
+        ...     return claims.mean_over_masks(lambda xi: xi**2, (), keep=keep), 1 / keep
+        >>> claims.check(second_moment).proof is not None
+        True
     """
     return _decorator("=", None, variables_and_options)
 
 
 def inequality(**variables_and_options: Any) -> Decorator:
-    """As `identity`, for the conjecture that each side is at most the next."""
+    """Conjectures that each of a JAX function's results is at most the next, entry by entry.
+
+    Args:
+        **variables_and_options: As for `identity`.
+
+    Returns:
+        A decorator, which makes a `Conjecture` of the function.
+
+    Example:
+        >>> from dropreg import claims
+        >>> @inequality(a=Real(), expected="refuted")
+        ... def squaring_enlarges(a):
+        ...     return a, a**2
+        >>> bool(0 < claims.check(squaring_enlarges).counterexample.instance["a"] < 1)
+        True
+    """
     return _decorator("≤", None, variables_and_options)
 
 
 def order(power: float, /, **variables_and_options: Any) -> Decorator:
-    """As `identity`, for the conjecture that the sides differ by O(tᵖᵒʷᵉʳ) as t falls to 0.
+    r"""Conjectures that a JAX function's two results differ by a power of t, as t falls to 0.
+
+    .. math::
+        \text{left}(t) - \text{right}(t) = O(t^{\text{power}})
 
     The function also takes `t`, and may not sample.
+
+    Args:
+        power: The order, which is positive.
+        **variables_and_options: As for `identity`.
+
+    Returns:
+        A decorator, which makes a `Conjecture` of the function.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from dropreg import claims
+        >>> @order(3, a=Real())
+        ... def small_angles(t, a):
+        ...     return jnp.sin(a * t), a * t
+        >>> claims.check(small_angles).verdict
+        'holds'
     """
     if not isinstance(power, int | float) or not 0 < power < float("inf"):
         raise ValueError(f"the order must be a positive number, got {power!r}")

@@ -55,17 +55,28 @@ def _ratio(found: Comparison) -> float:
 
 
 def best_constant(conjecture: Conjecture, *, seed: int = 0) -> Constant:
-    """Searches for the largest left/right, over the inequality's ranges, sizes and assumption.
+    r"""Searches for the largest left/right, over the inequality's ranges, sizes and assumption.
+
+    .. math::
+        C = \sup \frac{\text{left}}{\text{right}}
 
     The sides must be exact, and the right one must not be negative. It warns if the search did not
     converge.
 
-    >>> from dropreg import claims
-    >>> @claims.inequality(a=claims.Real(3))
-    ... def norms(a):
-    ...     return abs(a).sum() ** 2, a @ a
-    >>> round(best_constant(norms).on_right, 6)
-    3.0
+    Args:
+        conjecture: From `inequality`.
+        seed: Sets the random instances.
+
+    Returns:
+        A `Constant`. A search can miss a worse instance, so the true C is at least this one.
+
+    Example:
+        >>> from dropreg import claims
+        >>> @claims.inequality(a=claims.Real(3))
+        ... def norms(a):
+        ...     return abs(a).sum() ** 2, a @ a
+        >>> round(best_constant(norms).on_right, 6)
+        3.0
     """
     if (
         not isinstance(conjecture, Conjecture)

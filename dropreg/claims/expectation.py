@@ -38,15 +38,25 @@ def symbolic_mean(function: Callable[[Array], Any], keep: Array, normal: bool = 
 def mean_over_masks(
     function: Callable[[Array], Any], shape: int | tuple[int, ...], *, keep: ArrayLike
 ) -> Any:
-    """E function(ξ), exactly, by listing every mask. It is differentiable, in `keep` too.
+    r"""The exact mean of a function over all dropout masks. It is differentiable, in `keep` too.
+
+    .. math::
+        \mathbb{E}\, g(\xi) = \sum_{\delta \in \{0, 1\}^d} g(\delta / p)
+        \prod_j p_j^{\delta_j} (1 - p_j)^{1 - \delta_j}
+
+    Here p is `keep`.
 
     Args:
         function: From multipliers of this shape, each 0 or 1/keep, to an array or a pytree.
         shape: Of at most 20 entries.
         keep: A scalar, or an array that broadcasts to `shape`.
 
-    >>> round(float(mean_over_masks(lambda xi: xi.sum() ** 2, 2, keep=0.8)), 4)  # 2² + 2·0.2/0.8
-    4.5
+    Returns:
+        The mean, with the structure of the function's result.
+
+    Example:
+        >>> round(float(mean_over_masks(lambda xi: xi.sum() ** 2, 2, keep=0.8)), 4)  # 2² + 2/4
+        4.5
     """
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     units = math.prod(shape)

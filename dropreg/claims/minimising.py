@@ -130,9 +130,17 @@ def minimiser(function: Callable[[Any], Array], start: Any) -> Any:
     lower. If that fails the result is NaN, so it refutes nothing. Nor does the error that is left,
     which is measured. Only for a convex function is the minimum sure to be global.
 
-    >>> with jax.enable_x64(True):
-    ...     print(minimiser(lambda w: jnp.sum((w - 2) ** 2 + w**2), jnp.zeros(2)))
-    [1. 1.]
+    Args:
+        function: From a pytree like `start` to a scalar.
+        start: An array, or a pytree of them.
+
+    Returns:
+        The minimiser, with the structure of `start`.
+
+    Example:
+        >>> with jax.enable_x64(True):
+        ...     print(minimiser(lambda w: jnp.sum((w - 2) ** 2 + w**2), jnp.zeros(2)))
+        [1. 1.]
     """
     flat, unflatten = ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start))
     jaxpr = jax.make_jaxpr(lambda point: jnp.reshape(function(unflatten(point)), ()))(flat)

@@ -137,8 +137,15 @@ def read(
         sheet, decimal, features_in_rows: Told from the file unless given.
         drop_unmatched: Leave out samples that `labels` lacks, in place of an error.
 
-    >>> read("iris")
-    iris: 150 samples × 4 features, 3 classes of 'target'
+    Returns:
+        A `Dataset`. Print it to see what was left out or encoded.
+
+    Raises:
+        ValueError: If the file is ambiguous. The message names the option that settles it.
+
+    Example:
+        >>> read("iris")
+        iris: 150 samples × 4 features, 3 classes of 'target'
     """
     dialect = Dialect(decimal, as_tuple(missing), as_tuple(not_missing))
     opened = open_source(source, dialect, sheet, target)

@@ -47,6 +47,13 @@ def from_torch(
 
     Returns:
         A `DropoutNet`, whose `variables` are a copy of the parameters and buffers, by name.
+
+    Example:
+        >>> import torch
+        >>> layers = torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3)
+        >>> net = from_torch(torch.nn.Sequential(*layers), loss="cross_entropy")
+        >>> net.sites(torch.ones(5, 4))
+        {'1': DropoutSite(keep=0.8, shape=(8,))}
     """
     check_way_in(module, "from_torch")
     if importlib.util.find_spec("torchax") is None:
@@ -65,9 +72,25 @@ def from_keras(
     output: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> DropoutNet:
-    """Makes a built Keras 3 model on JAX measurable. Arguments are those of `from_torch`.
+    """Makes a Keras 3 model measurable, with dropout on and norms frozen. It is not changed.
 
     Under cross-entropy, a last layer's softmax or sigmoid becomes the `activation`.
+
+    Args:
+        model: A built model on the JAX backend.
+        loss, activation, loss_takes, output: As for `from_flax`.
+        **options: Keyword arguments for the model.
+
+    Returns:
+        A `DropoutNet`, whose `variables` are a list in the order of the model's own, without its
+        random seeds.
+
+    Example:
+        >>> import keras, numpy as np
+        >>> layers = keras.layers.Dropout(0.2, name="drop"), keras.layers.Dense(3, "softmax")
+        >>> model = keras.Sequential([keras.Input((4,)), *layers])
+        >>> from_keras(model, loss="cross_entropy").sites(np.ones((5, 4), "float32"))
+        {'drop': DropoutSite(keep=0.8, shape=(4,))}
     """
     check_way_in(model, "from_keras")
     from dropreg.models.keras_models import KerasModel
@@ -86,10 +109,24 @@ def from_equinox(
     output: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> DropoutNet:
-    """Makes an Equinox module measurable. Other arguments are those of `from_torch`.
+    """Makes an Equinox module measurable, with dropout on and norms frozen. It is not changed.
 
-    It is called on one example as `model(x, key=key)`. With a `state`, it is called as
-    `model(x, state, key=key)`, and returns its output and a state.
+    Args:
+        model: It is called on one example, as ``model(x, key=key)``.
+        state: With this, it is called as ``model(x, state, key=key)``, and returns its output and a
+            state.
+        loss, activation, loss_takes, output: As for `from_flax`.
+        **options: Keyword arguments for the model.
+
+    Returns:
+        A `DropoutNet`, whose `variables` hold the module's arrays.
+
+    Example:
+        >>> import equinox as eqx, jax
+        >>> layers = [eqx.nn.Dropout(0.2), eqx.nn.Linear(4, 3, key=jax.random.key(0))]
+        >>> net = from_equinox(eqx.nn.Sequential(layers), loss="cross_entropy")
+        >>> net.sites(jax.numpy.ones((5, 4)))
+        {'layers.0': DropoutSite(keep=0.8, shape=(4,))}
     """
     check_way_in(model, "from_equinox")
     from dropreg.models.equinox_models import EquinoxModel

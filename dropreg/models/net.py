@@ -106,8 +106,8 @@ class DropoutNet:
 
         Args:
             x: Inputs.
-            masks: By site, which units stay: (n, *shape), or `shape` for all examples. Sites that
-                are not named drop nothing.
+            masks: By site, which units stay: ``(n, *shape)``, or `shape` for all examples. Sites
+                that are not named drop nothing.
             keep: As for the penalty functions. Units that stay are divided by it.
         """
         return self._outputs(x, masks, keep, activated=False)
@@ -210,25 +210,31 @@ def from_flax(
 ) -> DropoutNet:
     """Makes a model measurable, with its dropout on and its batch norm frozen. It is not changed.
 
-    Args:
-        model: A Linen module, an NNX module, or a `function(variables, x, key)` that draws its
-            dropout from the key. It must return logits, (n, ..., k).
-        variables: For a Linen module or a function.
-        loss: "cross_entropy", "squared", "poisson", or a function, as for a `Head`.
-        activation: Applied to the logits; by default, what the loss suggests.
-        loss_takes: As for a `Head`.
-        output: Picks the logits, if the model returns more.
-        **options: Keyword arguments for the model, or `method=`. A switch with a usual name, such
-            as `train` or `deterministic`, is set to training mode for you.
-
     An example's loss is the sum over its positions, such as tokens, unless it has `weights`.
 
-    >>> import flax.linen as nn
-    >>> dropout = nn.Dropout(0.2, deterministic=True)
-    >>> model = nn.Sequential([nn.Dense(8), nn.relu, dropout, nn.Dense(3)])
-    >>> x = jnp.ones((5, 4))
-    >>> from_flax(model, model.init(jax.random.key(0), x), loss="cross_entropy").sites(x)
-    {'layers_2': DropoutSite(keep=0.8, shape=(8,))}
+    Args:
+        model: A Linen module, an NNX module, or a ``function(variables, x, key)`` that draws its
+            dropout from the key. It must return logits, (n, ..., k).
+        variables: For a Linen module or a function. Without them, a function takes only x and the
+            key.
+        loss: "cross_entropy", "squared", "poisson", or a function, as for a `Head`.
+        activation: Applied to the logits. By default it is softmax (sigmoid for one output),
+            identity or exp, as the loss suggests.
+        loss_takes: As for a `Head`.
+        output: A function that picks the logits, if the model returns more.
+        **options: Keyword arguments for the model, or ``method=``. A switch with a usual name, such
+            as `train` or `deterministic`, is set to training mode for you.
+
+    Returns:
+        A `DropoutNet`, which is a pytree of the weights as they are now.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> dropout = nn.Dropout(0.2, deterministic=True)
+        >>> model = nn.Sequential([nn.Dense(8), nn.relu, dropout, nn.Dense(3)])
+        >>> x = jnp.ones((5, 4))
+        >>> from_flax(model, model.init(jax.random.key(0), x), loss="cross_entropy").sites(x)
+        {'layers_2': DropoutSite(keep=0.8, shape=(8,))}
     """
     Objective.of(activation, loss, 2, loss_takes)  # checks the names
     forward, variables = split_model(model, variables, output, options)

@@ -39,7 +39,13 @@ def exact(
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:
-    """The penalty, exact up to rounding.
+    r"""The penalty, exact up to rounding.
+
+    .. math::
+        R = \operatorname{mean}_i \big[\, \mathbb{E}_\xi\, f_i(z_i) - f_i(\mu_i) \,\big]
+
+    Here f is an example's loss, z its logits under the dropout multipliers ξ, and μ its logits
+    without dropout. The result is differentiable in the model, `x` and `keep`.
 
     Identity and exp heads have closed forms, sigmoid and tanh heads an integral, and deep linear
     networks under squared loss a recursion, at any width. All else is summed over all masks, up to
@@ -47,21 +53,32 @@ def exact(
     except softmax has an integral.
 
     Args:
-        head: A `Head`, a fitted model, or the result of `from_flax`.
-        x: Its inputs, with a row for each example. Without `y`, it is an iterable of batches,
-            each (x, y) or (x, y, weights), and the result is that of all their rows together.
+        head: A `Head`, a fitted model, or a `DropoutNet` from any framework.
+        x: Its inputs, with a row for each example. Without `y`, it is an iterable of batches, each
+            (x, y) or (x, y, weights), and the result is that of all their rows together.
         y: Targets, (n, ..., k), or class indices, (n, ...). An index of −100 is left out.
         keep: The probability that a unit stays: a scalar, an array for one site's units, or a
             mapping from sites to either. A network's own rates are the default.
         weights: One for each example, or for each position. The result is the weighted mean over
             those entries. Without them, it is the mean over examples of the sum over positions.
-        noise: In place of the model's own: "bernoulli"; "gaussian", for multipliers
-            N(1, (1 − keep)/keep); or for a head "dropconnect", which drops its weights.
+        noise: In place of the model's own: "bernoulli"; "gaussian", for multipliers of mean 1 and
+            the same variance; or for a head "dropconnect", which drops its weights.
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [2.0]]))
-    >>> float(exact(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8))  # (1² + 2²)·0.2/0.8
-    1.25
+    Returns:
+        The penalty R, as a scalar.
+
+    Raises:
+        ValueError: If there is no formula and the masks are too many to list.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [2.0]]))
+        >>> float(exact(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8))  # (1² + 2²)·0.2/0.8
+        1.25
+
+    References:
+        The integral is derived in :doc:`/theory/exact-integral`, and the recursion in
+        :doc:`/theory/deep-linear-recursion`.
     """
     return _measure(
         _mean, Question(head, x, y, keep, noise, weights), failure=TOO_SPREAD, name="exact"
@@ -81,19 +98,37 @@ def taylor(
     num_probes: int = 16,
     progress: bool | None = None,
 ) -> Any:
-    """The second-order approximation ½·Σ_j v_j·∂²f/∂ξ_j², averaged over examples.
+    r"""The second-order approximation of the penalty.
 
-    It is exact for a linear head with squared loss. For smooth heads its error is of third order
-    in the weights. It does not see ReLU's kink. Arguments are those of `exact`;
-    `hessian="gauss_newton"` takes a network's logits as linear in the masks, which is cheaper.
+    .. math::
+        R \approx \operatorname{mean}_i \frac{1}{2} \sum_j v_j
+        \frac{\partial^2 f_i}{\partial \xi_j^2}
 
-    A large network's term takes too long to compute exactly, and is refused at once. With a `key`
-    the result is an unbiased `Estimate`, from `num_probes` random directions for each example.
+    Here ξ is a unit's dropout multiplier, and v = (1 − keep)/keep is its variance.
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
-    >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
-    0.0625
+    It is exact for a linear head with squared loss. For smooth heads its error is of third order in
+    the weights. It does not see ReLU's kink, nor the rare masks that matter in a confident model.
+
+    Args:
+        head, x, y, keep, weights, noise: As for `exact`.
+        hessian: "full", or "gauss_newton", which takes a network's logits as linear in the masks
+            and is cheaper.
+        key: Estimate the term from random directions, called probes. A large network needs this,
+            and is refused at once without it.
+        num_probes: The directions for each example.
+        progress: Show a bar for a large model or for batches; by default, only on a terminal.
+
+    Returns:
+        A scalar, or with a `key` an unbiased `Estimate` of it.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
+        >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
+        0.0625
+
+    References:
+        Wager, Wang and Liang (2013), *Dropout training as adaptive regularization*.
     """
     check_name("hessian", hessian, HESSIANS)
     question = Question(head, x, y, keep, noise, weights)
@@ -117,11 +152,31 @@ def taylor_by_site(
     num_probes: int = 16,
     progress: bool | None = None,
 ) -> dict[str, Estimate]:
-    """The terms of `taylor`, one for each site.
+    r"""The terms of `taylor`, one for each dropout site.
 
-    Without a key they are exact, and `stderr` is 0. With one, each is an unbiased estimate from
-    `num_probes` random directions for each example. They are independent of the other sites',
-    except in a large network, where each direction serves all sites.
+    .. math::
+        T_s = \operatorname{mean}_i \frac{1}{2} \sum_{j \in s} v_j
+        \frac{\partial^2 f_i}{\partial \xi_j^2}
+
+    Without a key they are exact, and `stderr` is 0. With one, each is an unbiased estimate. Their
+    errors are independent, except in a large network, where each probe serves all sites.
+
+    Args:
+        head, x, y, keep, weights, noise: As for `exact`.
+        hessian, key, num_probes, progress: As for `taylor`.
+
+    Returns:
+        An `Estimate` for each site, by its name.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [2.0]]))
+        >>> terms = taylor_by_site(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)
+        >>> float(terms["input"].mean)
+        1.25
+
+    References:
+        The derivation is in :doc:`/theory/networks`.
     """
     check_name("hessian", hessian, HESSIANS)
     terms = _terms(Question(head, x, y, keep, noise, weights), hessian, key, num_probes, progress)
@@ -160,19 +215,36 @@ def gaussian(
     noise: str | None = None,
     num_points: int = MAX_POINTS,
 ) -> Array:
-    """The central-limit approximation: the penalty if the logits were normal.
+    r"""The central-limit approximation: the penalty if the logits were normal.
+
+    .. math::
+        R \approx \operatorname{mean}_i \big[\, \mathbb{E}\, f_i(\tilde z_i) - f_i(\mu_i) \,\big]
+
+    Here z̃ is normal, with the mean and the covariance that the logits have under dropout.
 
     It improves as more inputs share the variance, and for a head it is the exact penalty of
     Gaussian dropout. In a network, means and variances are propagated from layer to layer. Outputs
-    that separate are integrated by quadrature. Coupled ones, such as softmax, take
-    quasi-random points, which seek out the tails, until each example's value is within 1%, or
-    `num_points` are spent. Fewer than 1,024 give a quick rule that does not see the tails.
-    Other arguments are those of `exact`.
+    that separate are integrated by quadrature. Coupled ones, such as softmax, take quasi-random
+    points, which seek out the tails, until each example's integral is within 1%.
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "relu")
-    >>> round(float(gaussian(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)), 5)  # s²/2
-    0.25
+    Args:
+        head, x, y, keep, weights, noise: As for `exact`.
+        num_points: The most points for coupled outputs. Fewer than 1,024 give a quick rule that
+            does not see the tails.
+
+    Returns:
+        The approximation, as a scalar.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "relu")
+        >>> round(float(gaussian(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)), 5)  # s²/2
+        0.25
+
+    References:
+        Wang and Manning (2013), *Fast dropout training*.
+
+        The rule for softmax is derived in :doc:`/theory/gaussian-softmax`.
     """
     num_points = check_count("num_points", num_points)
     return _measure(
@@ -200,16 +272,33 @@ def bounds(
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Bounds:
-    """A proven interval around the penalty, for every built-in head at any width.
+    r"""A proven interval around the penalty, for every built-in head at any width.
 
-    For smooth heads its width is of fourth order in the weights, and the penalty of second.
-    Arguments are those of `exact`, but dropout must act only on the last layer.
+    .. math::
+        R \in \tfrac{1}{2} f'' s^2 + \tfrac{1}{6} f''' \kappa_3
+        + [\inf f^{(4)}, \sup f^{(4)}] \, \frac{\kappa_4 + 3 s^4}{24}
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[0.2], [-0.2]]), None, "sigmoid", "cross_entropy")
-    >>> lower, upper = bounds(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8)
-    >>> print(f"{lower:.6f} {upper:.6f}")
-    0.002493 0.002500
+    This is the bound for one smooth output, whose noise has the cumulants s², κ₃ and κ₄. It is
+    intersected with simpler ones.
+
+    For smooth heads its width is of fourth order in the weights, while the penalty is of second
+    order. Dropout must act only on the inputs of the last layer.
+
+    Args:
+        head, x, y, keep, weights, noise: As for `exact`.
+
+    Returns:
+        `Bounds`, with the scalars `lower` and `upper`.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[0.2], [-0.2]]), None, "sigmoid", "cross_entropy")
+        >>> lower, upper = bounds(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8)
+        >>> print(f"{lower:.6f} {upper:.6f}")
+        0.002493 0.002500
+
+    References:
+        The proofs are in :doc:`/theory/taylor-bound-corrected`.
     """
     return _measure(_bounds, Question(head, x, y, keep, noise, weights))
 
@@ -230,15 +319,33 @@ def published_eq19(
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:
-    """The term mean ‖½φ″(μ)s²‖² that Soumare et al. (2021, eq. 19) publish as an upper bound.
+    r"""The term that Soumare et al. publish as an upper bound on the penalty.
 
-    It is *not* a bound on the penalty, nor an approximation of it: see
-    theory/taylor-bound-published.md, and use `bounds`. It is the squared second-order inference
-    gap, so it depends on neither the loss nor `y`. Arguments are those of `bounds`.
+    .. math::
+        \operatorname{mean}_i \big\Vert \tfrac{1}{2} \varphi''(\mu_i) \, s_i^2 \big\Vert^2
 
-    >>> from dropreg import Head
-    >>> float(published_eq19(Head(jnp.ones((1, 1))), jnp.ones((1, 1)), jnp.ones((1, 1)), keep=0.5))
-    0.0
+    Here φ is the activation, and μ and s² are the logits' mean and variance under dropout.
+
+    It is *not* a bound on the penalty, nor an approximation of it, so use `bounds` for that. It is
+    the squared second-order inference gap, and depends on neither the loss nor `y`.
+
+    Args:
+        head, x, y, keep, weights, noise: As for `exact`.
+
+    Returns:
+        The term, as a scalar.
+
+    Example:
+        >>> from dropreg import Head
+        >>> one = jnp.ones((1, 1))
+        >>> float(published_eq19(Head(one), one, one, keep=0.5))  # the penalty is 1
+        0.0
+
+    References:
+        Soumare, Benkahla and Gmati (2021), *Deep learning regularization techniques to genomics
+        data*.
+
+        A counterexample to its equation 19 is in :doc:`/theory/taylor-bound-published`.
     """
     return _measure(_published_eq19, Question(head, x, y, keep, noise, weights))
 

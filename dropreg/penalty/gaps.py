@@ -94,12 +94,19 @@ def l2_gap(
     rtol: float | None = None,
     progress: bool | None = None,
 ) -> L2Gap:
-    """Splits the penalty into plain L2, anisotropy and nonlinearity.
+    r"""Splits the penalty into plain L2, anisotropy and nonlinearity.
 
-    With v = (1 − keep)/keep and H the loss's Hessian in z, the matching strength is
-    λ = ½·mean_i[mean_j(v_j·x_ij²)·tr(H_i)/k]. In a network, each site is matched on the weights
-    that read or write it, the second-order penalty is the Gauss–Newton one, and λ is `l2` over the
-    squared norm of all those weights. Where a Jacobian is too large, these are probed at random.
+    .. math::
+        R = \lambda \Vert W \Vert^2 + \big( T - \lambda \Vert W \Vert^2 \big) + (R - T), \qquad
+        \lambda = \tfrac{1}{2} \operatorname{mean}_i
+        \Big[ \operatorname{mean}_j (v_j x_{ij}^2) \, \frac{\operatorname{tr} H_i}{k} \Big]
+
+    Here T is the second-order term, v = (1 − keep)/keep, and H is the loss's Hessian in the k
+    logits. This λ makes L2 equal T on average over random weights of the same norm.
+
+    In a network, each site is matched on the weights that read or write it, T is the Gauss–Newton
+    term, and λ is `l2` over the squared norm of all those weights. Where a Jacobian is too large,
+    these are probed at random.
 
     Args:
         head, x, y, keep, weights, noise: As for `penalty.exact`.
@@ -107,11 +114,21 @@ def l2_gap(
             the masks are more than 16 times `num_samples`. Without a key, all must be exact. By
             default a large model stops early at an `rtol` of 0.05, or takes 64 masks on batches.
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [0.0]]))
-    >>> gap = l2_gap(head, jnp.array([[3.0, 1.0]]), jnp.zeros((1, 1)), keep=0.8)
-    >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
-    (2.25, 1.25, 1.0)
+    Returns:
+        An `L2Gap`, with the three parts and their standard errors.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [0.0]]))
+        >>> gap = l2_gap(head, jnp.array([[3.0, 1.0]]), jnp.zeros((1, 1)), keep=0.8)
+        >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
+        (2.25, 1.25, 1.0)
+
+    References:
+        Soumare, Benkahla and Gmati (2021), *Deep learning regularization techniques to genomics
+        data*.
+
+        The match in a network is derived in :doc:`/theory/networks`.
     """
     question = Question(head, x, y, keep, noise, weights)
     budget = Budget.of(question, num_samples, rtol, adaptive=True)
@@ -154,16 +171,34 @@ def inference_gap(
     num_samples: int = DEFAULT_SAMPLES,
     progress: bool | None = None,
 ) -> InferenceGap:
-    """The ensemble of thinned networks minus the single network, for each example and output.
+    r"""The ensemble of thinned networks minus the single network, for each example and output.
 
-    Arguments are those of `l2_gap`. The gap does not depend on the loss, so there is no `y`.
-    With `weights`, every field is the weighted mean over their entries, and lacks their axes.
+    .. math::
+        \mathbb{E}_\xi\, \varphi(z) - \varphi(\mu) \approx \tfrac{1}{2} \varphi''(\mu) \, s^2
 
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0]]), jnp.array([-1.0]), "relu")
-    >>> gap = inference_gap(head, jnp.ones((1, 1)), keep=0.5)  # z is −1 or 1
-    >>> gap.gap.item(), gap.taylor.item(), round(gap.upper.item(), 4)
-    (0.5, 0.0, 0.5)
+    Here φ is the activation, and μ and s² are the logits' mean and variance under dropout.
+
+    The gap does not depend on the loss, so there is no `y`. It is exact where that is possible, and
+    otherwise sampled.
+
+    Args:
+        head, x, keep, noise: As for `penalty.exact`, on arrays.
+        weights: With these, every field is the weighted mean over their entries, and lacks their
+            axes.
+        key, num_samples, progress: As for `l2_gap`.
+
+    Returns:
+        An `InferenceGap`, with the gap, its second-order approximation and proven bounds.
+
+    Example:
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0]]), jnp.array([-1.0]), "relu")
+        >>> gap = inference_gap(head, jnp.ones((1, 1)), keep=0.5)  # z is −1 or 1
+        >>> gap.gap.item(), gap.taylor.item(), round(gap.upper.item(), 4)
+        (0.5, 0.0, 0.5)
+
+    References:
+        Ma et al. (2017), *Dropout with expectation-linear regularization*.
     """
     case = check_case(head, x, NO_TARGETS, keep, noise, weights)
     axes = 0 if weights is None else as_real_array("weights", weights).ndim

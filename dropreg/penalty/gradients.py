@@ -87,7 +87,13 @@ def gradient_noise(
     num_samples: int | None = None,
     progress: bool | None = None,
 ) -> GradientNoise:
-    """Estimates how much of the noise in a training step comes from each site's masks.
+    r"""Estimates how much of the noise in a training step comes from each site's masks.
+
+    .. math::
+        \operatorname{Var} g = \mathbb{E}_B \operatorname{Var}_\xi g
+        + \operatorname{Var}_B \mathbb{E}_\xi\, g
+
+    Here g is the gradient on a batch B under masks ξ. The two parts are `total` and `batches`.
 
     Args:
         key, model, x, y, keep, weights, noise, progress: As for `penalty.monte_carlo`, on arrays.
@@ -99,10 +105,14 @@ def gradient_noise(
     Returns:
         A `GradientNoise` of unbiased estimates. This does not work under `jit`.
 
-    >>> head, x, y = Head(np.zeros((1, 1))), np.ones((9, 1)), np.ones((9, 1))
-    >>> found = gradient_noise(jax.random.key(0), head, x, y, keep=0.8, batch_size=10)
-    >>> round(float(found.total.mean), 1)  # 2²·(0.2/0.8)/10
-    0.1
+    Example:
+        >>> head, x, y = Head(np.zeros((1, 1))), np.ones((9, 1)), np.ones((9, 1))
+        >>> found = gradient_noise(jax.random.key(0), head, x, y, keep=0.8, batch_size=10)
+        >>> round(float(found.total.mean), 1)  # 2²·(0.2/0.8)/10
+        0.1
+
+    References:
+        Wei, Kakade and Ma (2020), *The implicit and explicit regularization effects of dropout*.
     """
     case, key = check_case(model, x, y, keep, noise, weights), check_key(key)
     work = (case.kernel.size if case.is_head else case.model.work) + 32 * case.model.units

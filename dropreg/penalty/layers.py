@@ -116,7 +116,13 @@ def by_layer(
     rtol: float | None = None,
     progress: bool | None = None,
 ) -> Breakdown:
-    """Measures each site alone and all together, exactly where that is possible.
+    r"""Measures each site alone and all together, exactly where that is possible.
+
+    .. math::
+        R = \sum_s R_s + \text{interaction}
+
+    Each site's own penalty is taken while no other site drops anything. Its row also has the
+    second-order term and the matching L2, as in `l2_gap`.
 
     Args:
         key, model, x, y, keep, weights, noise, progress: As for `penalty.monte_carlo`.
@@ -124,7 +130,20 @@ def by_layer(
             as many masks as the total took.
 
     Returns:
-        A `Breakdown`. It holds plain numbers, so this does not work under `jit`.
+        A `Breakdown`, which prints as a table. It holds plain numbers, so this does not work under
+        `jit`.
+
+    Example:
+        >>> import dropreg
+        >>> iris = dropreg.read("iris")
+        >>> x, y = iris.x, iris.y
+        >>> key, dropout = jax.random.key(0), dropreg.Regularizer(keep=0.8)
+        >>> fitted = dropreg.fit(key, dropreg.MLP((4, 4), 3), x, y, regularizer=dropout, epochs=1)
+        >>> list(by_layer(key, fitted, x, y).sites)
+        ['hidden_0', 'hidden_1']
+
+    References:
+        The derivation is in :doc:`/theory/networks`.
     """
     question = Question(model, x, y, keep, noise, weights)
     budget = Budget.of(question, num_samples, rtol, adaptive=True)

@@ -45,16 +45,35 @@ def mc_dropout(
     num_samples: int = 100,
     progress: bool | None = None,
 ) -> DropoutPrediction:
-    """Predicts with dropout on. Layers before the first site run once, and memory is bounded.
+    r"""Predicts with dropout on, and measures how much the prediction varies over masks.
 
-    Arguments are those of `penalty.monte_carlo`.
+    .. math::
+        \bar p = \mathbb{E}_\xi\, p(\xi), \qquad
+        \text{mutual information} = H(\bar p) - \mathbb{E}_\xi\, H\big(p(\xi)\big)
 
-    >>> import jax
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [2.0]]))
-    >>> found = mc_dropout(jax.random.key(0), head, jnp.ones((1, 2)), keep=0.8, num_samples=10**6)
-    >>> print(f"{found.mean.item():.1f} {found.variance.item():.2f}")  # 1 + 2, and (1² + 2²)/4
-    3.0 1.25
+    Here p(ξ) is the output under one mask, and H is the entropy.
+
+    Layers before the first site run once, and memory does not grow with the samples. On a confident
+    model, rare masks are searched for.
+
+    Args:
+        key, model, x, keep, noise, progress: As for `penalty.monte_carlo`, on arrays.
+        num_samples: The masks for each example. It may be rounded up.
+
+    Returns:
+        A `DropoutPrediction`, with a row for each example.
+
+    Example:
+        >>> import jax
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [2.0]]))
+        >>> key, x = jax.random.key(0), jnp.ones((1, 2))
+        >>> found = mc_dropout(key, head, x, keep=0.8, num_samples=10**6)
+        >>> print(f"{found.mean.item():.1f} {found.variance.item():.2f}")  # 1 + 2, and (1² + 2²)/4
+        3.0 1.25
+
+    References:
+        The correction for the bias of a sample is derived in :doc:`/theory/monte-carlo`.
     """
     num_samples = check_count("num_samples", num_samples, minimum=2)
     case = check_case(model, x, NO_TARGETS, keep, noise)

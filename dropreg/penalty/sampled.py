@@ -89,7 +89,15 @@ def monte_carlo(
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Estimate:
-    """An unbiased estimate of the penalty, with its standard error, for any head or network.
+    r"""An unbiased estimate of the penalty, with its standard error, for any head or network.
+
+    .. math::
+        \hat R = \operatorname{mean}_i \operatorname{mean}_m w_m
+        \big[\, f_i(z_{im}) - f_i(\mu_i) - c_{im} \,\big]
+
+    The mean is over sampled masks m. Their weights w undo any bias in how they were drawn, and the
+    control variates c have mean 0. With a fixed `num_samples`, the gradient in the model is
+    unbiased too. A gradient in `keep` would be wrong, and is refused.
 
     Where a few rare masks carry the penalty, as in a confident model, they are searched for and
     drawn more often, with weights that keep the estimate unbiased. If the samples still cannot
@@ -99,23 +107,32 @@ def monte_carlo(
     Args:
         key: A JAX random key.
         head, x, y, keep, weights, noise: As for `exact`.
-        num_samples: The mean number of masks per example, rounded up to whole runs; 1,024 by
-            default. With a tolerance it is the most to draw, 2²⁰ by default.
-        rtol, atol: Sample until stderr ≤ atol + rtol·|mean|.
+        num_samples: The mean number of masks per example, 1,024 by default. It may be rounded up.
+            With a tolerance it is the most to draw, 2²⁰ by default.
+        rtol, atol: Sample until ``stderr <= atol + rtol * abs(mean)``.
         variance_reduction: Search for rare masks, subtract control variates, and give noisy
-            examples more masks.
+            examples more masks. This takes 64 to about 1,000 further masks per example, which
+            `num_samples` does not count.
         masks: "independent" for each example; "shared" by all examples; or your own, by site, as
-            (samples, n, *shape) or (samples, *shape). The last two have no variance reduction.
+            ``(samples, n, *shape)`` or ``(samples, *shape)``. The last two have no variance
+            reduction. A head's site is named "input".
         mesh: Devices to spread the samples over. The result is the same up to rounding.
-        progress: Whether to show a bar for a large model or for batches; by default, on a terminal.
+        progress: Show a bar for a large model or for batches; by default, only on a terminal.
 
-    >>> import jax, jax.numpy as jnp
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[1.0], [2.0]]))
-    >>> x, y = jnp.ones((1, 2)), jnp.zeros((1, 1))
-    >>> estimate = monte_carlo(jax.random.key(0), head, x, y, keep=0.8, rtol=1e-3)
-    >>> print(f"{estimate.mean:.2f}")
-    1.25
+    Returns:
+        An `Estimate`, with `mean`, `stderr`, `num_samples` and `converged`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[1.0], [2.0]]))
+        >>> x, y = jnp.ones((1, 2)), jnp.zeros((1, 1))
+        >>> estimate = monte_carlo(jax.random.key(0), head, x, y, keep=0.8, rtol=1e-3)
+        >>> print(f"{estimate.mean:.2f}")
+        1.25
+
+    References:
+        The derivation is in :doc:`/theory/monte-carlo`.
     """
     key, question = check_key(key), Question(head, x, y, keep, noise, weights)
     if isinstance(masks, Mapping):

@@ -117,6 +117,15 @@ def predict(
         **options: `sheet`, `decimal` and `id_column` as for `read`. Each of the others replaces an
             error: `allow_missing` imputes the columns that cannot be matched, `same_strand` recodes
             A/T and C/G SNPs by their letters, and `any_scale` takes columns on another scale.
+
+    Returns:
+        `Predictions`, with a row for each sample.
+
+    Example:
+        >>> import dropreg
+        >>> study = dropreg.train(dropreg.read("iris"), regularizer=dropreg.Regularizer(l2=0.01))
+        >>> predict(study.model, "iris").predicted[0]
+        'setosa'
     """
     model = as_predictor(model)
     key = jax.random.key(check_count("seed", seed, 0))
@@ -157,10 +166,24 @@ def gap(
 ) -> dict[str, Any]:
     """The penalty, L2 gap and inference gap of a saved model, in all and by layer.
 
-    The loss is taken against the file's column of targets, or that of a second file `labels`.
-    Without either, it is taken against the model's own outputs. `keep` defaults to
-    the model's own, or to 0.8 if it has no dropout. `num_samples` masks per example are drawn
-    where no exact value is within reach. Other arguments are those of `predict`.
+    The loss is taken against the file's column of targets, or that of a second file. Without
+    either, it is taken against the model's own outputs.
+
+    Args:
+        model, source, labels, seed: As for `predict`.
+        keep: The model's own by default, or 0.8 if it has no dropout.
+        num_samples: The masks per example, where no exact value is within reach.
+        **options: As for `predict`.
+
+    Returns:
+        The mapping that the command prints as JSON. Its fields are listed in :doc:`/docs/commands`.
+
+    Example:
+        >>> import dropreg
+        >>> study = dropreg.train(dropreg.read("iris"), regularizer=dropreg.Regularizer(l2=0.01))
+        >>> found = gap(study.model, "iris", keep=0.9)
+        >>> found["penalty"] > 0, found["stderr"]
+        (True, 0.0)
     """
     model = as_predictor(model)
     key = jax.random.key(check_count("seed", seed, 0))

@@ -145,7 +145,7 @@ def default_candidates(
     sampled: list[dict[str, Any]] = [{"keep": keep} for keep in _KEEPS]
     if len(layers_of(setting.model)) > 1:
         others: list[dict[str, Any]] = [{"l1": 1e-4}, {"keep": 0.8}, {"keep": 0.5}]
-        others += [{"keep": 0.5, "max_norm": 2}, {"keep": 0.8, "unit_norm": True}]
+        others += [{"keep": 0.5, "max_norm": 1}, {"keep": 0.8, "unit_norm": True}]
         others += [] if large else [{"l1": 1e-3}, {"l1": 1e-2}]
     elif large:
         others = [{"l1": 1e-3}, {"keep": 0.8}]

@@ -205,6 +205,15 @@ def train(
         **options: Fields of `Setting` to change. Without a regularizer, "mlp" has keep 0.8, and
             a linear model's L2 is chosen as `compare` would. Any other field makes a linear model
             train by SGD, and its L2 is then 0.01.
+
+    Returns:
+        A `Study`, with the held-out scores and the model of all rows.
+
+    Example:
+        >>> from dropreg import read
+        >>> study = train(read("iris"), regularizer=Regularizer(l2=0.01))
+        >>> study.scores.accuracy > 0.9
+        True
     """
     plan = _plan(data, model, class_weight, positive, seed, progress, options)
     regularizer = plan.base.setting.regularizer
@@ -233,9 +242,23 @@ def compare(
 ) -> Study:
     """Ranks regularisers, picks one, and scores the picking by nested cross-validation.
 
-    For each fold, the choice is made by cross-validation over the other folds alone. Arguments are
-    those of `train`; `regularizers` replaces the default candidates. Among those, `penalties`
-    names the routes to try in place of sampled masks; by default, the ones that are quick.
+    For each fold, the choice is made by cross-validation over the other folds alone.
+
+    Args:
+        data, model, class_weight, positive, folds, seed, progress: As for `train`.
+        regularizers: The candidates, in place of the default ones.
+        penalties: Among the default candidates, the routes to try in place of sampled masks. By
+            default these are the ones that are quick.
+        **options: Fields of `Setting` to change, other than the regulariser.
+
+    Returns:
+        A `Study`, whose `scores` are nested and whose `ranking` has every candidate.
+
+    Example:
+        >>> from dropreg import read
+        >>> candidates = [Regularizer(l2=100.0), Regularizer(l2=0.01)]
+        >>> compare(read("breast_cancer"), regularizers=candidates).chosen
+        'l2 0.01'
     """
     if "regularizer" in options or (regularizers is not None and not regularizers):
         raise ValueError("compare takes regularizers=, a list of at least one Regularizer")

@@ -38,7 +38,10 @@ def l2_strengths(
     key: Array | None = None,
     progress: bool | None = None,
 ) -> Any:
-    """The λ of each weight for which Σ λ·w² approximates the penalty, at the model as it is now.
+    r"""The L2 strength of each weight that approximates the penalty, at the model as it is now.
+
+    .. math::
+        R \approx \sum_w \lambda_w \, w^2
 
     Args:
         model, x, y, keep, weights, noise, progress: As for `penalty.taylor`.
@@ -51,9 +54,13 @@ def l2_strengths(
         A pytree like the model's `variables`, or for a `Head` like the head, with 0 wherever no L2
         acts. It has no gradient. A warning names any site that no L2 matches.
 
-    >>> x, y, head = jnp.array([[1.0, 3.0]]), jnp.zeros((1, 1)), Head(jnp.ones((2, 1)))
-    >>> l2_strengths(head, x, y, keep=0.8, weighted=True).kernel.tolist()  # x²·0.2/0.8
-    [[0.25], [2.25]]
+    Example:
+        >>> x, y, head = jnp.array([[1.0, 3.0]]), jnp.zeros((1, 1)), Head(jnp.ones((2, 1)))
+        >>> l2_strengths(head, x, y, keep=0.8, weighted=True).kernel.tolist()  # x²·0.2/0.8
+        [[0.25], [2.25]]
+
+    References:
+        The derivation is in :doc:`/theory/substitutes`.
     """
     unmatched: dict[str, None] = {}
 
@@ -97,14 +104,21 @@ def _like(strengths: Any, variables: Any) -> Any:
 
 
 def l2(strengths: Any, variables: Any) -> Array:
-    """Σ λ·w², with no ½.
+    r"""An L2 penalty with a strength for each weight, and no factor of ½.
+
+    .. math::
+        \sum_w \lambda_w \, w^2
 
     Args:
         strengths: From `l2_strengths`, or any part of that.
         variables: Some or all of the weights, under the same names; or a `DropoutNet`.
 
-    >>> float(l2({"kernel": jnp.array([0.5, 0.0])}, {"kernel": jnp.array([2.0, 7.0])}))
-    2.0
+    Returns:
+        A scalar, to be added to the clean loss.
+
+    Example:
+        >>> float(l2({"kernel": jnp.array([0.5, 0.0])}, {"kernel": jnp.array([2.0, 7.0])}))
+        2.0
     """
 
     def term(strength: Array, weight: Array) -> Array:
@@ -116,15 +130,22 @@ def l2(strengths: Any, variables: Any) -> Array:
 
 
 def add_l2(strengths: Any) -> optax.GradientTransformation:
-    """Adds the gradient of `l2`, which is 2·λ·w. It goes before the optimiser in a chain.
+    r"""Adds the gradient of `l2` to an optimiser's gradients.
+
+    .. math::
+        g \leftarrow g + 2 \lambda w
 
     Args:
         strengths: With the names of the parameters that the optimiser is given, and any others.
 
-    >>> optimizer = optax.chain(add_l2(jnp.array([0.5])), optax.sgd(0.25))
-    >>> params = jnp.array([2.0])
-    >>> optimizer.update(jnp.zeros(1), optimizer.init(params), params)[0].tolist()
-    [-0.5]
+    Returns:
+        An optax transformation, which goes before the optimiser in a chain.
+
+    Example:
+        >>> optimizer = optax.chain(add_l2(jnp.array([0.5])), optax.sgd(0.25))
+        >>> params = jnp.array([2.0])
+        >>> optimizer.update(jnp.zeros(1), optimizer.init(params), params)[0].tolist()
+        [-0.5]
     """
 
     def update(gradients: Any, params: Any) -> Any:

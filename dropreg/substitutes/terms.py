@@ -46,7 +46,10 @@ def loss(
     noise: str | None = None,
     tempered: bool = True,
 ) -> Array:
-    """The clean loss plus multiples of the explicit and implicit terms, which share its pass.
+    r"""The clean loss plus multiples of the explicit and implicit terms, which share its pass.
+
+    .. math::
+        L = f(\mu) + a \cdot \text{explicit} + b \cdot \text{implicit}
 
     This is an approximation of a sampled dropout loss, whose gradient has about the same mean and
     the same covariance.
@@ -60,11 +63,15 @@ def loss(
     Returns:
         A scalar, to be differentiated in the model.
 
-    >>> import jax
-    >>> from dropreg import Head
-    >>> x, y, head = jnp.ones((1, 2)), jnp.zeros((1, 1)), Head(jnp.array([[1.0], [2.0]]))
-    >>> float(loss(jax.random.key(0), head, x, y, keep=0.8, implicit=0))  # 3² + 5·0.2/0.8
-    10.25
+    Example:
+        >>> import jax
+        >>> from dropreg import Head
+        >>> x, y, head = jnp.ones((1, 2)), jnp.zeros((1, 1)), Head(jnp.array([[1.0], [2.0]]))
+        >>> float(loss(jax.random.key(0), head, x, y, keep=0.8, implicit=0))  # 3² + 5·0.2/0.8
+        10.25
+
+    References:
+        Wei, Kakade and Ma (2020), *The implicit and explicit regularization effects of dropout*.
     """
     question = Question(model, x, y, keep, noise, weights)
     return _weighted_sum(key, question, tempered, clean=1.0, explicit=explicit, implicit=implicit)
@@ -81,11 +88,16 @@ def explicit(
     noise: str | None = None,
     tempered: bool = True,
 ) -> Array:
-    """An approximation of the penalty from one probe: T = ½·Σ_j v_j·(JᵀHJ)_jj.
+    r"""A second-order approximation of the penalty, from one random probe.
+
+    .. math::
+        T = \frac{1}{2} \sum_j v_j \, (J^\top H J)_{jj}
+
+    Here J is the Jacobian of the logits in the dropout multipliers, v is their variance, and H is
+    the loss's Hessian in the logits.
 
     It takes one backward pass, whatever the number of classes or sites. Word dropout and LayerDrop
-    have no such term, and are sampled. See Wei, Kakade and Ma (2020), "The implicit and explicit
-    regularization effects of dropout".
+    have no such term, and are sampled.
 
     Args:
         key, model, x, y, keep, weights, noise: As for `loss`.
@@ -96,12 +108,18 @@ def explicit(
     Returns:
         A scalar, to be added to the clean loss.
 
-    >>> import jax
-    >>> from dropreg import Head
-    >>> head = Head(jnp.array([[9.0], [-9.0]]), None, "sigmoid", "cross_entropy")
-    >>> arguments = jax.random.key(0), head, jnp.ones((1, 2)), jnp.array([1])
-    >>> [round(float(explicit(*arguments, keep=0.5, tempered=each)), 1) for each in (False, True)]
-    [20.2, 4.7]
+    Example:
+        >>> import jax
+        >>> from dropreg import Head
+        >>> head = Head(jnp.array([[9.0], [-9.0]]), None, "sigmoid", "cross_entropy")
+        >>> arguments = jax.random.key(0), head, jnp.ones((1, 2)), jnp.array([1])
+        >>> [round(float(explicit(*arguments, keep=0.5, tempered=on)), 1) for on in (False, True)]
+        [20.2, 4.7]
+
+    References:
+        Wei, Kakade and Ma (2020), *The implicit and explicit regularization effects of dropout*.
+
+        Tempering is derived in :doc:`/theory/substitutes`.
     """
     return _weighted_sum(key, Question(model, x, y, keep, noise, weights), tempered, explicit=1.0)
 
@@ -116,17 +134,27 @@ def implicit(
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:
-    """A term of mean 0 whose gradient has dropout's noise to first order: Σ_j √v_j·t_j·∂f/∂ξ_j.
+    r"""A term of mean 0 whose gradient has dropout's noise, to first order.
 
-    The t_j are random signs. Arguments are those of `explicit`, and so is the reference.
+    .. math::
+        \sum_j \sqrt{v_j} \; t_j \, \frac{\partial f}{\partial \xi_j}
+
+    Here ξ is a unit's dropout multiplier, v is its variance, and t is a random sign.
+
+    Args:
+        key, model, x, y, keep, weights, noise: As for `loss`.
 
     Returns:
         A scalar, to be added to the clean loss.
 
-    >>> import jax
-    >>> from dropreg import Head
-    >>> x, y, head = jnp.ones((1, 1)), jnp.zeros((1, 1)), Head(jnp.ones((1, 1)))
-    >>> abs(float(implicit(jax.random.key(0), head, x, y, keep=0.8)))  # 2·√(0.2/0.8)
-    1.0
+    Example:
+        >>> import jax
+        >>> from dropreg import Head
+        >>> x, y, head = jnp.ones((1, 1)), jnp.zeros((1, 1)), Head(jnp.ones((1, 1)))
+        >>> abs(float(implicit(jax.random.key(0), head, x, y, keep=0.8)))  # 2·√(0.2/0.8)
+        1.0
+
+    References:
+        Wei, Kakade and Ma (2020), *The implicit and explicit regularization effects of dropout*.
     """
     return _weighted_sum(key, Question(model, x, y, keep, noise, weights), False, implicit=1.0)

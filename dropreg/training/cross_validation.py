@@ -91,7 +91,7 @@ def cross_validate(
     curves: bool = False,
     progress: bool | None = None,
 ) -> list[CrossValidation]:
-    """Sweeps the settings on each fold, and returns one result for each setting.
+    """Trains each setting on each fold, and scores it on the rows that were held out.
 
     Folds are stratified for classifiers. Scaling is fitted to each fold's training rows, and early
     stopping watches a fifth of them. The best of these scores is optimistic, as it is a maximum.
@@ -101,6 +101,17 @@ def cross_validate(
         folds: How many.
         groups: A label for each row, such as a family. Rows that share one stay in the same fold.
         curves: Also measure the held-out rows after each epoch, for the histories.
+
+    Returns:
+        A `CrossValidation` for each setting, in order.
+
+    Example:
+        >>> from dropreg import LogisticRegression
+        >>> x = np.concatenate([np.linspace(-2, -1, 20), np.linspace(1, 2, 20)])[:, None]
+        >>> setting = Setting(LogisticRegression(), learning_rate=1.0, epochs=10)
+        >>> (result,) = cross_validate(jax.random.key(0), [setting], x, x[:, 0] > 0, folds=2)
+        >>> result.accuracy.tolist()
+        [1.0, 1.0]
     """
     key, scaler = check_key(key), check_standardize(standardize)
     runs = [Run(setting, key, scaler) for setting in check_settings(settings)]

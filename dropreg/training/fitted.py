@@ -246,6 +246,25 @@ class Fitted:
 
 
 def load(path: storage.PathLike) -> Fitted:
-    """Opens a file written by `Fitted.save`. No code in the file is run."""
+    """Opens a saved model, from this version or an earlier one. No code in the file is run.
+
+    Args:
+        path: A file from `Fitted.save`, or the model.npz of a study.
+
+    Returns:
+        The `Fitted` model.
+
+    Raises:
+        ValueError: If the file is damaged or holds something else.
+
+    Example:
+        >>> import tempfile, dropreg
+        >>> x, model = np.array([[0.0], [1.0]]), dropreg.LinearRegression()
+        >>> fitted = dropreg.fit(jax.random.key(0), model, x, 3 * x, optimizer="solve")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     fitted.save(f"{folder}/model.npz")
+        ...     round(load(f"{folder}/model.npz").predict([[2.0]]).item(), 2)
+        6.0
+    """
     with storage.reading(path, "model") as content:
         return Fitted.unpack(*content)

@@ -59,11 +59,15 @@ def fit(
         mesh: Devices to spread each batch over. The result is the same up to rounding.
         **options: Fields of `Setting`, such as regularizer, optimizer, learning_rate and epochs.
 
-    >>> from dropreg import LogisticRegression
-    >>> x = np.linspace(-1, 1, 40)[:, None]
-    >>> fitted = fit(jax.random.key(0), LogisticRegression(), x, x[:, 0] > 0, learning_rate=1.0)
-    >>> fitted.predict([[-0.5], [0.5]]).tolist()
-    [0, 1]
+    Returns:
+        A `Fitted` model, which predicts, can be saved, and goes into the penalty functions.
+
+    Example:
+        >>> from dropreg import LogisticRegression
+        >>> x = np.linspace(-1, 1, 40)[:, None]
+        >>> fitted = fit(jax.random.key(0), LogisticRegression(), x, x[:, 0] > 0, learning_rate=1.0)
+        >>> fitted.predict([[-0.5], [0.5]]).tolist()
+        [0, 1]
     """
     run = Run(Setting(model, **options), check_key(key), check_standardize(standardize))
     (job,) = _jobs([run], x, y, validation, check_mesh(mesh))
@@ -109,7 +113,18 @@ def sweep(
         mesh: Devices to spread the runs over.
 
     Returns:
-        One result for each setting, in order. With several keys, each setting's are adjacent.
+        A `Fitted` for each setting, in order. With several keys, each setting's are adjacent.
+
+    Example:
+        >>> from dropreg import LinearRegression, Regularizer
+        >>> x = np.linspace(-1, 1, 40)[:, None]
+        >>> settings = [
+        ...     Setting(LinearRegression(), regularizer=Regularizer(l2=l2), optimizer="solve")
+        ...     for l2 in (0.0, np.mean(x**2))
+        ... ]
+        >>> results = sweep(jax.random.key(0), settings, x, 2 * x)
+        >>> [round(each.coefficients()[0].item(), 3) for each in results]
+        [2.0, 1.0]
     """
     several = np.ndim(key) > (1 if getattr(key, "dtype", None) == np.uint32 else 0)
     keys, scaler = list(map(check_key, key if several else [key])), check_standardize(standardize)

@@ -186,20 +186,27 @@ def make_step(
     momentum: float = 0.0,
     compute_dtype: str = "float32",
 ) -> tuple[Callable[[Any], State], Callable[..., tuple[State, Metrics]]]:
-    """The pure functions under `fit`, for a loop of your own. Options are those of `Setting`.
+    """The pure functions under `fit`, for a loop of your own.
 
-    Returns `start(variables)`, which gives a state, and `step(key, state, x, y, mask=None)`, which
-    gives the next state and the batch's metrics before the update. `mask` marks the real rows of a
-    padded batch.
+    Args:
+        model: One of dropreg's models.
+        regularizer, optimizer, learning_rate, momentum, compute_dtype: As for a `Setting`. Their
+            numbers may be traced.
 
-    >>> from dropreg import LinearRegression
-    >>> model, key, x = LinearRegression(), jax.random.key(0), jnp.ones((4, 2))
-    >>> start, step = make_step(model, learning_rate=0.1)
-    >>> state = start(model.init(key, x))
-    >>> for _ in range(20):
-    ...     state, metrics = step(key, state, x, jnp.full(4, 3.0))
-    >>> bool(metrics["loss"] < 1e-6)
-    True
+    Returns:
+        ``start(variables)``, which gives a state, and ``step(key, state, x, y, mask=None)``, which
+        gives the next state and the batch's metrics before the update. The mask marks the real rows
+        of a padded batch.
+
+    Example:
+        >>> from dropreg import LinearRegression
+        >>> model, key, x = LinearRegression(), jax.random.key(0), jnp.ones((4, 2))
+        >>> start, step = make_step(model, learning_rate=0.1)
+        >>> state = start(model.init(key, x))
+        >>> for _ in range(20):
+        ...     state, metrics = step(key, state, x, jnp.full(4, 3.0))
+        >>> bool(metrics["loss"] < 1e-6)
+        True
     """
     setting = Setting(
         model,

@@ -27,7 +27,7 @@ def search(file: str, seed: int) -> None:
     steps = pipeline.make_pipeline(
         impute.SimpleImputer(),
         preprocessing.StandardScaler(),
-        linear_model.LogisticRegression(solver="liblinear"),
+        linear_model.LogisticRegression(solver="liblinear", random_state=seed),
     )
     rows, name = 0.64 * len(x), "logisticregression__"
     l2s, l1s = np.array([1e-3, 1e-2, 1e-1]), np.array([1e-3, 3e-3, 1e-2, 2e-2, 5e-2])
