@@ -76,7 +76,16 @@ def _common(words: list[str]) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Breakdown:
-    """Each site's penalty when only it drops units, and the penalty when all do. Print it."""
+    """Each site's penalty when only it drops units, and the penalty when all do. Print it.
+
+    Attributes:
+        keep: Each site's rate.
+        sites: Each site's row, with only that site dropping. It has `penalty`, `stderr`,
+            `second_order` (Gauss–Newton), `strength` (NaN without a match), `l2`, and the errors
+            `second_order_stderr` and `l2_stderr`.
+        total: The same with all sites dropping.
+        places: Each site's `block`, `kind` and `match`.
+    """
 
     keep: dict[str, float | np.ndarray]
     sites: dict[str, LayerPenalty]
