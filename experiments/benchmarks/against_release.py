@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from confident_models import confident_models
 from error_bars import KEEPS, true_penalty
-from timing import describe_machine, print_header, print_row
+from timing import at_least, describe_machine, print_header, print_row
 
 import dropreg
 
@@ -75,7 +75,7 @@ def compare(release: Path) -> None:
         gains.append((in_checkout(release, job) / costs(*job)).reshape(len(KEEPS), -1))
         print_row(case.name, *(f"{gain:,.1f}×" for gain in np.median(gains[-1], 1)))
     print_row("all", *(f"{gain:,.1f}×" for gain in np.median(gains, (0, 2))))
-    print(f"The median over all rows is {np.median(gains):.1f}×.")
+    print(f"The median over all rows is {at_least(np.median(gains), 20)}.")
 
 
 if __name__ == "__main__":

@@ -143,6 +143,8 @@ def run_command(words: list[str]) -> list[str]:
 
 def main(wanted: list[str]) -> None:
     print(describe_machine("flax"))
+    print("Targets at 1,000 rows: a cold exact or monte_carlo in 2 s, predict in 2 s, and train")
+    print("and gap in 5 s.")
     print_header(
         "call",
         *(

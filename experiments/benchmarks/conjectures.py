@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from hypothesis import strategies
 from hypothesis.extra import numpy as arrays
-from timing import describe_machine, print_header, print_row
+from timing import at_most, describe_machine, print_header, print_row
 
 import dropreg
 from dropreg.claims import Conjecture
@@ -93,7 +93,7 @@ def main() -> None:
                 found = peer(conjecture, time.perf_counter() + max(seconds, LEAST_SECONDS))
                 peers.append("refuted" if found else "holds")
         verdict = result.verdict + ", proved" * bool(result.proof)
-        print_row(conjecture.name, conjecture.expected, verdict, f"{seconds:.1f}", *peers)
+        print_row(conjecture.name, conjecture.expected, verdict, at_most(seconds, 5, " s"), *peers)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def main() -> int:
     heads.compare(trained_heads.cases(quick=True))
     networks.compare(trained_networks.cases(quick=True))
     marginal.compare([])
-    print(f"\n{time.perf_counter() - start:.0f} s in all")
+    print(f"\n{time.perf_counter() - start:.0f} s in all; the target is 480 s")
     return int(failed)
 
 

@@ -110,6 +110,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", RuntimeWarning)
     print(describe_machine())
     print("Each cell is the mean coverage over rows and keeps, with the lowest in brackets.")
+    print("The targets are 92% (80%), under 5% not converged, and a bias under 3%.")
     print_header(
         *("model", "one row", "to `rtol=0.05`", "10 rows", "60 rows", "`inference_gap`"),
         *("`by_layer`", "not converged", "largest bias of the mutual information"),

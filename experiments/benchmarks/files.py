@@ -8,7 +8,7 @@ import bed_reader
 import numpy as np
 import pandas as pd
 from scipy.io import arff
-from timing import cold_and_warm, describe_machine, print_header, print_row
+from timing import at_most, cold_and_warm, describe_machine, print_header, print_row
 
 import dropreg
 
@@ -78,7 +78,9 @@ def main() -> None:
             bare = cold_and_warm(lambda load=load, path=path: load(path) is None)[1]
             ours = cold_and_warm(partial(dropreg.read, path, target))[1]
             shape = "{:,} × {:,}".format(*dropreg.read(path, target).x.shape)
-            print_row(name, shape, f"{bare * 1e3:.0f}", f"{ours * 1e3:.0f}", f"{ours / bare:.2f}")
+            print_row(
+                name, shape, f"{bare * 1e3:.0f}", f"{ours * 1e3:.0f}", at_most(ours / bare, 1.5)
+            )
 
 
 if __name__ == "__main__":

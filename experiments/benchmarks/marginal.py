@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from sklearn.preprocessing import scale
-from timing import cold_and_warm, describe_machine, print_header, print_row, seconds
+from timing import at_least, cold_and_warm, describe_machine, print_header, print_row, seconds
 from trained_heads import expression_like
 
 import dropreg
@@ -93,7 +93,9 @@ def compare(files: list[str]) -> None:
             times.append(cold_and_warm(solve)[1])
             cells += [f"{times[-1] * 1e3:.0f} ms, {steps} steps", f"{compiling:.1f}"]
         fewest_steps(marginal_loss, problem, TOLERANCE / 10)
-        print_row(f"{name}, {len(x)} × {x.shape[1]:,}", keep, *cells, f"{times[1] / times[0]:.1f}×")
+        print_row(
+            f"{name}, {len(x)} × {x.shape[1]:,}", keep, *cells, at_least(times[1] / times[0], 10)
+        )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import optax
 import torch
-from timing import cold_and_warm, describe_machine, print_header, print_row, torch_device
+from timing import at_least, cold_and_warm, describe_machine, print_header, print_row, torch_device
 from trained_networks import Case, cases, in_torch
 
 import dropreg
@@ -69,7 +69,13 @@ def compare(networks: Iterable[Case]) -> None:
         # Plain samples have the peer's variance, and many more of them can be afforded.
         plain = estimate(variance_reduction=False, num_samples=2048).stderr ** 2 * 2048
         gain = plain * sample / (estimate().stderr ** 2 * warm)
-        cells = [f"{sample * 1e3:.2f}", f"{warm * 1e3:.0f}", f"{cold - warm:.1f}", f"{gain:.1f}×"]
+        target = (30 if len(net.sites(x)) > 1 else 10) if name.startswith("MLP") else 3
+        cells = [
+            f"{sample * 1e3:.2f}",
+            f"{warm * 1e3:.0f}",
+            f"{cold - warm:.1f}",
+            at_least(gain, target),
+        ]
 
         cold, warm = cold_and_warm(
             partial(dropreg.mc_dropout, KEY, net, x, num_samples=PEER_SAMPLES)
@@ -85,7 +91,7 @@ def compare(networks: Iterable[Case]) -> None:
             f"{flax * 1e3:.0f}",
             f"{pytorch * 1e3:.0f}",
         ]
-        print_row(name, *cells, f"{min(flax, pytorch) / warm:.1f}×")
+        print_row(name, *cells, at_least(min(flax, pytorch) / warm, 2))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,15 @@ from functools import partial
 import jax
 import numpy as np
 import torch
-from timing import cold_and_warm, describe_machine, print_header, print_row, seconds, torch_device
+from timing import (
+    at_least,
+    cold_and_warm,
+    describe_machine,
+    print_header,
+    print_row,
+    seconds,
+    torch_device,
+)
 from trained_heads import Case, cases
 
 import dropreg
@@ -92,8 +100,9 @@ def compare(heads: Iterable[Case]) -> None:
                     warm = cold_and_warm(partial(estimate, keep=keep))[1]
                 columns[reduced, keep] = variance, warm
         peer_cost = {keep: columns[False, keep][0] * 1024 * sample_time for keep in KEEPS}
+        target = 20 if head.activation == "relu" else 100
         cells = [
-            f"{peer_cost[keep] / np.prod(columns[reduced, keep]):,.0f}×"
+            at_least(peer_cost[keep] / np.prod(columns[reduced, keep]), target if reduced else 2)
             for reduced in (True, False)
             for keep in KEEPS
         ]
@@ -107,6 +116,7 @@ def compare(heads: Iterable[Case]) -> None:
     print_header("head", "data", "compile, s", *(f"`exact`, keep {keep}" for keep in KEEPS))
     for row in exact_rows:
         print_row(*row)
+    print("\nThe target for `exact` on the widest head is 32 samples.")
 
 
 if __name__ == "__main__":

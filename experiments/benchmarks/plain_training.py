@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
-from timing import cold_and_warm, describe_machine, print_header, print_row, torch_device
+from timing import at_least, cold_and_warm, describe_machine, print_header, print_row, torch_device
 from trained_networks import MLP, in_torch
 
 import dropreg
@@ -87,7 +87,7 @@ def main() -> None:
             f"{warm:.2f}",
             f"{cold - warm:.1f}",
             *(f"{each:.2f}" for each in peers),
-            f"{min(peers) / warm:.1f}×",
+            at_least(min(peers) / warm, (20 if count > 1 else 2) if device == "cuda" else None),
         )
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import optax
 import trained_networks
-from timing import cold_and_warm, describe_machine, print_header, print_row
+from timing import at_most, cold_and_warm, describe_machine, print_header, print_row
 
 import dropreg
 from dropreg import substitutes
@@ -90,7 +90,10 @@ def time_steps() -> None:
         (_, base), *others = [
             step_times(each, variables, *jax.device_put((x, y))) for each in losses
         ]
-        ratios = [f"{warm / base:.1f}×" for _, warm in others]
+        ratios = [
+            at_most(warm / base, most)
+            for (_, warm), most in zip(others, (None, 3, None), strict=True)
+        ]
         print_row(name, f"{base * 1e3:.2f}", *ratios, f"{others[-1][0]:.1f}")
 
 

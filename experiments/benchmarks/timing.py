@@ -35,6 +35,20 @@ def torch_device() -> str:
     return "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
 
 
+def at_least(value: float, target: float | None, unit: str = "×") -> str:
+    """A figure beside the project's target for it."""
+    return _beside(value, target, unit, target is None or value >= target)
+
+
+def at_most(value: float, target: float | None, unit: str = "×") -> str:
+    return _beside(value, target, unit, target is None or value <= target)
+
+
+def _beside(value: float, target: float | None, unit: str, met: bool) -> str:
+    note = f" (target {target}{unit}{'' if met else ', MISSED'})"
+    return f"{value:,.{1 + (value < 1)}f}{unit}" + note * (target is not None)
+
+
 def print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -21,7 +21,7 @@ import keras_models
 import numpy as np
 from keras_models import compiled, keras
 from sklearn.model_selection import StratifiedKFold
-from timing import describe_machine, print_header, print_row, seconds
+from timing import at_least, describe_machine, print_header, print_row, seconds
 
 from dropreg import (
     MLP,
@@ -156,6 +156,7 @@ JOBS = {
     "pcos": (keras_pcos, our_pcos, "neither"),
     "tall": (keras_tall, our_tall, "neither"),
 }
+TARGETS = {"genotypes": 50, "genotypes-20": 100, "genotypes-l1": 2.5, "logistic": 15}
 
 
 def measured(job: Callable[[], float]) -> tuple[float, float, float]:
@@ -179,7 +180,7 @@ def main() -> None:
         theirs, ours, projected = JOBS[name]
         (peer, _, _), (took, compiling, memory) = in_fresh_process(theirs), in_fresh_process(ours)
         cells = (f"{value:,.1f}" for value in (peer, took, compiling, memory))
-        print_row(name, *cells, f"{peer / took:.1f}×", projected)
+        print_row(name, *cells, at_least(peer / took, TARGETS.get(name, 2)), projected)
 
 
 if __name__ == "__main__":

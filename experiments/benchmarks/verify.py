@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter
 
 import jax
-from timing import describe_machine, print_header, print_row, seconds
+from timing import at_most, describe_machine, print_header, print_row, seconds
 
 import dropreg
 from dropreg import claims
@@ -27,7 +27,10 @@ def times(_: int) -> None:
             command = [sys.executable, "-m", "dropreg", "verify", *words]
             options = {"check": True, "capture_output": True, "cwd": folder}
             took = seconds(lambda c=command, o=options: subprocess.run(c, **o).returncode)
-            print_row(" ".join(words) or "the whole catalogue", f"{took:.1f}")
+            print_row(
+                " ".join(words) or "the whole catalogue",
+                at_most(took, 5 if len(words) == 1 else 120, " s"),
+            )
 
 
 def catalogue(seeds: int) -> None:
