@@ -220,10 +220,12 @@ def kind_of(graph: Graph, site: int) -> str:
         return "attention"
     if not layers:
         return "embedding" if any(_is_lookup(graph, node) for node in earlier) else "input"
-    # Patches come first, since a norm that subtracts their mean looks like a residual sum.
+    # Patches come from one layer, and start a stream that several operations read.
     if len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,)):
         return "embedding"
-    return "residual" if meets_example(_SUMS) else "hidden"
+    # In a norm's x − mean, the units are on both sides, so no other branch joins them.
+    centred = any(Step(use.node, 1 - use.operand) in uses for use in uses)
+    return "residual" if meets_example(_SUMS) and not centred else "hidden"
 
 
 def tabulable(graph: Graph, most_units: int) -> dict[int, int]:
