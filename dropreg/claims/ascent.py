@@ -1,7 +1,6 @@
 """Gradient ascent on a conjecture's violation, from many starts at once."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +22,21 @@ NO_GRADIENT = ValueError, TypeError, NotImplementedError
 
 @partial(jax.jit, static_argnums=0)
 def _step(
-    trial: Trial, moving: Any, fixed: Any, state: Any, floor: Array, words: Array, rate: Array
-) -> tuple[Any, Any, Array]:
-    def score(moving: Any, fixed: Any, relative: Array, floor: Array, words: Array) -> Array:
+    trial: Trial,
+    moving: dict[str, Array],
+    fixed: dict[str, Array],
+    state: optax.OptState,
+    floor: Array,
+    words: Array,
+    rate: Array,
+) -> tuple[dict[str, Array], optax.OptState, Array]:
+    def score(
+        moving: dict[str, Array],
+        fixed: dict[str, Array],
+        relative: Array,
+        floor: Array,
+        words: Array,
+    ) -> Array:
         left, right = jax.vmap(trial.sides, (None, 0))(moving | fixed, words).mean(0)
         size = jnp.where(relative, jnp.abs(left) + jnp.abs(right) + floor, 1)
         gain = (violation(left, trial.relation, right) / size).max()
@@ -62,7 +73,7 @@ def ascend(space: Space, starts: Points, noise: np.ndarray, repeats: int) -> Poi
         if name not in space.free
         or not (each.smooth_under_sampling if trial.sampled else each.continuous)
     }
-    moving: Any = {name: values for name, values in starts.items() if name not in fixed}
+    moving: Points = {name: values for name, values in starts.items() if name not in fixed}
     zeros = jax.tree.map(np.zeros_like, moving)
     state = optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros)
     best = {name: values.copy() for name, values in starts.items()}

@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 
-from dropreg.models.jaxprs import bind
+from dropreg.core.aliases import PyTree
+from dropreg.models.jaxprs import Equation, bind
 
 # For a condition that gives no hint of how to change it.
 _FAR = 1e6
@@ -27,7 +29,9 @@ def _plain(truth: Array) -> _Gaps:
     return _Gaps(jnp.where(truth, 0.0, _FAR), jnp.where(truth, _FAR, 0.0))
 
 
-def _gaps(equation: Any, inputs: list[Any], known: list[_Gaps | None], truth: Array) -> _Gaps:
+def _gaps(
+    equation: Equation, inputs: list[Array], known: list[_Gaps | None], truth: Array
+) -> _Gaps:
     name, plain = equation.primitive.name, _plain(truth)
     if name in ("lt", "le", "gt", "ge", "eq", "ne") and None in known:
         excess = jnp.asarray(inputs[0], float) - jnp.asarray(inputs[1], float)
@@ -53,17 +57,19 @@ def _gaps(equation: Any, inputs: list[Any], known: list[_Gaps | None], truth: Ar
     return _Gaps(*rules[name]()) if name in rules else plain
 
 
-def _run(jaxpr: Any, inputs: Sequence[tuple[Any, _Gaps | None]]) -> list[tuple[Any, _Gaps | None]]:
-    def given(value: Any) -> tuple[Any, _Gaps | None]:
+def _run(
+    jaxpr: core.Jaxpr, inputs: Sequence[tuple[Array, _Gaps | None]]
+) -> list[tuple[Array, _Gaps | None]]:
+    def given(value: Array) -> tuple[Array, _Gaps | None]:
         return value, _plain(value) if jax.typeof(value).dtype == bool else None
 
-    known = dict(zip(jaxpr.jaxpr.constvars, map(given, jaxpr.consts), strict=True))
-    known.update(zip(jaxpr.jaxpr.invars, inputs, strict=True))
+    known = dict(zip(jaxpr.constvars, map(given, jaxpr.consts), strict=True))
+    known.update(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Any) -> tuple[Any, _Gaps | None]:
+    def read(atom: core.Var | core.Literal) -> tuple[Array, _Gaps | None]:
         return given(atom.val) if isinstance(atom, core.Literal) else known[atom]
 
-    for equation in jaxpr.jaxpr.eqns:
+    for equation in jaxpr.eqns:
         pairs = list(map(read, equation.invars))
         values, gaps = [value for value, _ in pairs], [gap for _, gap in pairs]
         if equation.primitive.name == "jit":
@@ -73,27 +79,27 @@ def _run(jaxpr: Any, inputs: Sequence[tuple[Any, _Gaps | None]]) -> list[tuple[A
             if len(results) == 1 and results[0][1] is not None:
                 results = [(results[0][0], _gaps(equation, values, gaps, results[0][0]))]
         known.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.jaxpr.outvars))
+    return list(map(read, jaxpr.outvars))
 
 
 class Assumption:
     """A function of some of the variables that gives conditions, all of which must be true."""
 
-    def __init__(self, function: Callable[..., Any], variables: Sequence[str]) -> None:
+    def __init__(self, function: Callable[..., PyTree], variables: Sequence[str]) -> None:
         if not callable(function):
             raise TypeError("assume must be a function of the variables; text goes in assumptions")
         self._function, self._names = function, list(inspect.signature(function).parameters)
         if unknown := set(self._names) - set(variables):
             raise TypeError(f"assume takes {min(unknown)}, which is not a declared variable")
 
-    def __call__(self, point: Mapping[str, Any]) -> Array:
+    def __call__(self, point: Mapping[str, Array | np.ndarray]) -> Array:
         found = self._function(**{name: point[name] for name in self._names})
         conditions = list(map(jnp.asarray, jax.tree.leaves(found)))
         if not conditions or any(each.dtype != bool for each in conditions):
             raise TypeError("assume must give a condition, such as x > 0, or a tuple of them")
         return jnp.stack([each.all() for each in conditions]).all()
 
-    def distance(self, point: Mapping[str, Any]) -> Array:
+    def distance(self, point: Mapping[str, Array | np.ndarray]) -> Array:
         """0 where it is met. It is read off the comparisons in the function, and has a gradient."""
         inputs = [(leaf, None) for leaf in jax.tree.leaves(point)]
         ((_, gaps),) = _run(jax.make_jaxpr(self.__call__)(point), inputs)

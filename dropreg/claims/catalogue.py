@@ -19,9 +19,9 @@ from dropreg.claims.report import Report
 from dropreg.claims.supply import Supply, sample_of
 from dropreg.claims.theorems import CLAIMS
 from dropreg.claims.verdicts import FALSE_ALARM, Result
+from dropreg.core.aliases import PathLike
 from dropreg.core.checks import check_count, check_name
 from dropreg.core.progress import progress_bar
-from dropreg.training.storage import PathLike
 
 if TYPE_CHECKING:
     from dropreg.data.dataset import Dataset

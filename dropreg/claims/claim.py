@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from dropreg.claims import verdicts
 from dropreg.claims.conjectures import Conjecture
@@ -20,11 +21,11 @@ Side = Callable[[Instance], Any]
 
 
 class Sampled(NamedTuple):
-    mean: Any
-    stderr: Any
+    mean: ArrayLike
+    stderr: ArrayLike
 
 
-def _sampled(value: Any) -> Sampled:
+def _sampled(value: Sampled | ArrayLike) -> Sampled:
     mean, stderr = value if isinstance(value, Sampled) else (value, 0)
     return Sampled(*np.broadcast_arrays(np.ravel(mean), np.ravel(stderr)))
 
@@ -44,7 +45,7 @@ class Relation:
         (truth, stderr), value = _sampled(witness(instance)), formula(instance)
         allowance = self.tolerance * float(np.abs(truth).max())
 
-        def worst(left: Any, relation: Symbol, right: Any) -> Comparison:
+        def worst(left: ArrayLike, relation: Symbol, right: ArrayLike) -> Comparison:
             left, right, error = np.broadcast_arrays(np.ravel(left), np.ravel(right), stderr)
             violation, margin = verdicts.violation(left, relation, right), Comparison.sigmas * error
             # The entry that fails most clearly, or else the one that could hide the most.
@@ -90,7 +91,9 @@ class Order:
     along: Callable[[Instance, float], Instance]
     steps: tuple[float, ...]
 
-    def _errors(self, instance: Instance, steps: Any, witness: Side, formula: Side) -> list[float]:
+    def _errors(
+        self, instance: Instance, steps: Iterable[float], witness: Side, formula: Side
+    ) -> list[float]:
         path = [self.along(instance, t) for t in steps]
         # Absolute errors, so that one example's cannot cancel another's.
         return [np.abs(witness(each) - np.asarray(formula(each))).mean() for each in path]

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import sys
 from functools import partial
-from typing import Any
 
 import numpy as np
 from flint import arb
@@ -21,7 +20,9 @@ SLIGHT = 1e-12
 _AS_GOOD_AS_EXACT = 1e-6
 
 
-def _floats(trial: Trial, sides: np.ndarray, met: np.ndarray) -> tuple[Any, ...]:
+def _floats(
+    trial: Trial, sides: np.ndarray, met: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool]:
     """The sides, their gap and its radius; and the share by which they surely fail."""
 
     def share(left: arb, right: arb) -> float:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from dropreg.claims import convergence
 from dropreg.claims.assumptions import Assumption
@@ -20,8 +21,9 @@ from dropreg.claims.trials import Trial, as_points
 from dropreg.claims.variables import Real
 from dropreg.claims.verdicts import Findings, Result, Statement, Symbol
 from dropreg.core.checks import check_count, check_name
+from dropreg.core.estimate import Estimate
 
-Function = Callable[..., tuple[Any, ...]]
+Function = Callable[..., tuple[ArrayLike | Estimate, ...]]
 Decorator = Callable[[Function], "Conjecture"]
 
 _TEXTS = "name", "statement", "tex", "assumptions", "source", "note"
@@ -150,7 +152,7 @@ def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> 
     return decorate
 
 
-def identity(**variables_and_options: Any) -> Decorator:
+def identity(**variables_and_options: object) -> Decorator:
     """Conjectures that a JAX function's two or more results are equal, entry by entry.
 
     A function that also takes `key` may return unbiased samples, or an `Estimate` for each side.
@@ -176,7 +178,7 @@ def identity(**variables_and_options: Any) -> Decorator:
     return _decorator("=", None, variables_and_options)
 
 
-def inequality(**variables_and_options: Any) -> Decorator:
+def inequality(**variables_and_options: object) -> Decorator:
     """Conjectures that each of a JAX function's results is at most the next, entry by entry.
 
     Args:
@@ -196,7 +198,7 @@ def inequality(**variables_and_options: Any) -> Decorator:
     return _decorator("≤", None, variables_and_options)
 
 
-def order(power: float, /, **variables_and_options: Any) -> Decorator:
+def order(power: float, /, **variables_and_options: object) -> Decorator:
     r"""Conjectures that a JAX function's two results differ by a power of t, as t falls to 0.
 
     .. math::

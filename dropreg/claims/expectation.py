@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.extend import core
 from jax.interpreters import batching
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_keep
 from dropreg.core.noise import Bernoulli
 
@@ -27,7 +27,7 @@ MEAN.def_abstract_eval(lambda _, *values: values)
 batching.fancy_primitive_batchers[MEAN] = lambda _, arrays, axes: (MEAN.bind(*arrays), axes[1:])
 
 
-def symbolic_mean(function: Callable[[Array], Any], keep: Array, normal: bool = False) -> Any:
+def symbolic_mean(function: Callable[[Array], PyTree], keep: Array, normal: bool = False) -> PyTree:
     """Over multipliers with these keeps, or over normal ones. It can be traced, but not run."""
     multipliers = MULTIPLIERS.bind(keep, normal=normal)
     leaves, structure = jax.tree.flatten(function(multipliers))
@@ -36,8 +36,8 @@ def symbolic_mean(function: Callable[[Array], Any], keep: Array, normal: bool = 
 
 
 def mean_over_masks(
-    function: Callable[[Array], Any], shape: int | tuple[int, ...], *, keep: ArrayLike
-) -> Any:
+    function: Callable[[Array], PyTree], shape: int | tuple[int, ...], *, keep: ArrayLike
+) -> PyTree:
     r"""The exact mean of a function over all dropout masks. It is differentiable, in `keep` too.
 
     .. math::
@@ -69,7 +69,7 @@ def mean_over_masks(
     if SYMBOLIC.value:
         return symbolic_mean(function, chance)
 
-    def value(kept: Array) -> Any:
+    def value(kept: Array) -> PyTree:
         result = function(jnp.where(kept.reshape(shape), 1 / chance, 0))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, chance.dtype), result)
 

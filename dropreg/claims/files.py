@@ -12,8 +12,8 @@ import jax
 
 from dropreg.claims.conjectures import Conjecture
 from dropreg.claims.instances import Instance
+from dropreg.core.aliases import PathLike
 from dropreg.training import storage
-from dropreg.training.storage import PathLike
 
 _KIND = "counterexample"
 _FIELDS = "source", "keep", "activation", "loss"

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from dropreg.models.head import Head
 
-Layer = tuple[np.ndarray, np.ndarray]
+KernelAndBias = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Instance:
         return Head(self["kernel"], self["bias"], self.activation, self.loss)
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[KernelAndBias]:
         names = [name for name in self.arrays if name.startswith("kernel")]
         return [(self[name], self[name.replace("kernel", "bias")]) for name in names]
 
@@ -59,7 +60,7 @@ class Instance:
     def size(self) -> int:
         return sum(array.size for array in self.arrays.values())
 
-    def with_arrays(self, **arrays: Any) -> "Instance":
+    def with_arrays(self, **arrays: npt.ArrayLike) -> "Instance":
         arrays = {name: np.asarray(value, float) for name, value in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | arrays)
 
@@ -72,7 +73,14 @@ class Instance:
         return f"{self.source}, {self.activation}/{self.loss}, {shape}, keep {self.keep:g}"
 
 
-def model(source: str, x: Any, y: Any, layers: list[Any], keep: Any, *kind: str) -> Instance:
+def model(
+    source: str,
+    x: npt.ArrayLike,
+    y: npt.ArrayLike,
+    layers: list[tuple[npt.ArrayLike, npt.ArrayLike]],
+    keep: float | None,
+    *kind: str,
+) -> Instance:
     """A head or a network from (kernel, bias) pairs. `kind` is the activation and the loss."""
     arrays = {"x": x}
     for depth, (kernel, bias) in enumerate(layers, 1):

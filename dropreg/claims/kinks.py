@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from dropreg.claims.arithmetic import intervals
 from dropreg.claims.arithmetic.interpreter import is_real
 from dropreg.claims.space import Space
 from dropreg.claims.trials import Points, Trial, count, take
+from dropreg.core.aliases import PyTree
 from dropreg.models.jaxprs import CALLS, Equation, bind, scan_layout, within
 
 # In two rounds, as a share of the first interval cannot name every float within it.
@@ -41,13 +41,12 @@ def _branches(equation: Equation) -> bool:
     return equation.primitive.name in _BRANCHES and is_real(equation.invars[0])
 
 
-def _run(jaxpr: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+def _run(jaxpr: core.Jaxpr, inputs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
     """Its results, and the branches that were taken."""
-    constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*jaxpr.consts, *inputs), strict=True))
     taken: list[Array] = []
 
-    def read(atom: Any) -> Any:
+    def read(atom: core.Var | core.Literal) -> Array:
         return atom.val if isinstance(atom, core.Literal) else known[atom]
 
     for equation in jaxpr.eqns:
@@ -68,10 +67,10 @@ def _run(jaxpr: Any, inputs: Sequence[Any]) -> tuple[list[Any], list[Array]]:
     return [*map(read, jaxpr.outvars)], taken
 
 
-def _scan(equation: Equation, inputs: list[Any]) -> tuple[list[Any], list[Array]]:
+def _scan(equation: Equation, inputs: list[Array]) -> tuple[list[Array], list[Array]]:
     params, (fixed, carried) = equation.params, scan_layout(equation)
 
-    def step(state: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+    def step(state: list[Array], slices: list[Array]) -> tuple[list[Array], PyTree]:
         results, taken = _run(params["jaxpr"], [*inputs[:fixed], *state, *slices])
         return results[:carried], (results[carried:], taken)
 

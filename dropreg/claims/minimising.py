@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -123,7 +123,7 @@ def _minimiser(
         )
 
 
-def minimiser(function: Callable[[Any], Array], start: Any) -> Any:
+def minimiser[Point](function: Callable[[Point], Array], start: Point) -> Point:
     """The point at which a smooth function is least, by Newton's method from around `start`.
 
     Its optimality is checked: no slope is left, no curvature is negative, and no other start went
@@ -146,7 +146,7 @@ def minimiser(function: Callable[[Any], Array], start: Any) -> Any:
     jaxpr = jax.make_jaxpr(lambda point: jnp.reshape(function(unflatten(point)), ()))(flat)
 
     def closed(point: Array, *constants: Array) -> Array:
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, constants, point)[0]
+        return jax.core.eval_jaxpr(jaxpr, constants, point)[0]
 
     point, error = _minimiser(closed, flat, *jaxpr.consts)
     return unflatten(point + anywhere_within(jax.lax.stop_gradient(error)))

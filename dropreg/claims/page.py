@@ -17,7 +17,8 @@ from dropreg.claims import figures, theory_pages, wording
 from dropreg.claims.claim import Claim
 from dropreg.claims.precision import full_precision
 from dropreg.claims.verdicts import Result
-from dropreg.training.storage import PathLike, replacing
+from dropreg.core.aliases import PathLike
+from dropreg.training.storage import replacing
 
 _SIGNATURE = b'<meta name="generator" content="dropreg verify">'
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 
@@ -12,7 +11,7 @@ from dropreg.core.devices import default_device
 _PLATFORMS_WITH_FLOAT64 = "cpu", "gpu", "cuda", "rocm"
 
 
-def float64_device() -> Any:
+def float64_device() -> jax.Device:
     """The default device, or the CPU if that has no native float64, as a TPU has not."""
     device = default_device()
     if device.platform in _PLATFORMS_WITH_FLOAT64:
@@ -21,7 +20,7 @@ def float64_device() -> Any:
 
 
 @contextmanager
-def full_precision(device: Any) -> Iterator[None]:
+def full_precision(device: jax.Device) -> Iterator[None]:
     """Float64 with full matrix precision. Each thread must enter it for itself."""
     with jax.enable_x64(True), numerics.full_precision(), jax.default_device(device):
         yield

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from dropreg.claims.arithmetic.interpreter import entrywise
 from dropreg.claims.arithmetic.rationals import NotRational, Rationals, TooLarge
@@ -18,7 +19,7 @@ Outcome = Literal["proved", "not proved", "not rational", "too large"]
 _MOST_LABELLINGS = 256
 
 
-def _outcome(field: Rationals, jaxpr: Any, inputs: list[Any]) -> Outcome:
+def _outcome(field: Rationals, jaxpr: core.Jaxpr, inputs: list[np.ndarray]) -> Outcome:
     (sides,) = field.run(jaxpr, inputs)
     if sides is None:
         return "not rational"

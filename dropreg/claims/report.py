@@ -11,9 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from dropreg.claims import files, wording
 from dropreg.claims.verdicts import Comparison, Result
-from dropreg.training.storage import PathLike
+from dropreg.core.aliases import PathLike
 
 _fill = partial(textwrap.fill, width=98, break_on_hyphens=False)
 
@@ -31,7 +33,7 @@ class Report:
 
     results: tuple[Result, ...]
     seed: int
-    device: Any
+    device: jax.Device
     num_samples: int
     false_alarm: float
     data: str | None = None

@@ -1,7 +1,6 @@
 """Climbing an inequality's ratio along a ridge that is too narrow for random changes."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ _LENGTHS, _DAMPINGS = 2.0 ** np.arange(-5, 3), np.geomspace(1e-17, 1e-3, 8)
 
 
 @partial(jax.jit, static_argnums=0)
-def _derivatives(trial: Trial, moving: Any, fixed: Any) -> tuple[Array, Array, Array]:
+def _derivatives(trial: Trial, moving: Points, fixed: Points) -> tuple[Array, Array, Array]:
     """The slopes and Hessians of both sides, each as a share of its side."""
     flat, unflatten = ravel_pytree(moving)
 

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from dropreg.claims import witnesses
 from dropreg.claims.claim import Side
-from dropreg.claims.instances import Instance
+from dropreg.claims.instances import Instance, KernelAndBias
 from dropreg.core.activations import get_activation
+from dropreg.models.head import Head
 from dropreg.models.net import from_flax
 
 Route = Callable[..., Any]
@@ -46,8 +48,8 @@ def row_by_row(route: Route) -> Side:
 
 
 @partial(jax.jit, static_argnums=0)
-def _map_rows(route: Route, head: Any, x: Any, y: Any, keep: Any) -> Any:
-    def one_row(bias: Any, x: Any, y: Any) -> Any:
+def _map_rows(route: Route, head: Head, x: Array, y: Array, keep: Array) -> Array:
+    def one_row(bias: ArrayLike | None, x: Array, y: Array) -> Array:
         return route(dataclasses.replace(head, bias=bias), x[None], y[None], keep=keep)
 
     return jax.vmap(one_row)(head.bias, x, y)
@@ -57,7 +59,7 @@ def _map_rows(route: Route, head: Any, x: Any, y: Any, keep: Any) -> Any:
 def network_function(activation: str) -> Callable[..., Array]:
     """A network in JAX whose layers' inputs pass through `drop(depth, inputs)`."""
 
-    def apply(layers: Any, x: Array, drop: Callable[[int, Array], Array]) -> Array:
+    def apply(layers: list[KernelAndBias], x: Array, drop: Callable[[int, Array], Array]) -> Array:
         for depth, (kernel, bias) in enumerate(layers):
             x = get_activation(activation).value(x) if depth else x
             x = drop(depth, x) @ kernel + bias[None]
@@ -68,7 +70,7 @@ def network_function(activation: str) -> Callable[..., Array]:
 
 @cache
 def _with_dropout(activation: str) -> Callable[..., Array]:
-    def apply(layers: Any, x: Array, key: Array) -> Array:
+    def apply(layers: list[KernelAndBias], x: Array, key: Array) -> Array:
         def drop(depth: int, inputs: Array) -> Array:
             kept = jax.random.bernoulli(jax.random.fold_in(key, depth), 0.5, inputs.shape)
             return jnp.where(kept, inputs / 0.5, 0)
@@ -78,7 +80,7 @@ def _with_dropout(activation: str) -> Callable[..., Array]:
     return apply
 
 
-def on_network(route: Route, instance: Instance, **options: Any) -> float:
+def on_network(route: Route, instance: Instance, **options: object) -> float:
     """`route` with dropout at the instance's keep on the input of every layer."""
     function = _with_dropout(instance.activation)
     network = from_flax(function, instance.layers, loss=instance.loss)

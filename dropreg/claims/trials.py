@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 
 from dropreg.claims import verdicts
 from dropreg.claims.arithmetic import interpreter, intervals
@@ -18,6 +19,7 @@ from dropreg.claims.assumptions import Assumption
 from dropreg.claims.instances import Instance
 from dropreg.claims.variables import Real, by_instance
 from dropreg.claims.verdicts import Comparison, Symbol
+from dropreg.core.aliases import PyTree
 from dropreg.core.estimate import Estimate
 from dropreg.models.jaxprs import within
 
@@ -36,7 +38,7 @@ SMALLEST = 1e-290
 _FLOAT32_ROUNDING = 1e-6
 
 
-def _always(_: Any) -> Array:
+def _always(_: object) -> Array:
     return jnp.array(True)
 
 
@@ -44,7 +46,7 @@ def count(points: Points) -> int:
     return len(next(iter(points.values())))
 
 
-def take(points: Points, rows: Any) -> Points:
+def take(points: Points, rows: int | slice | Sequence[int] | np.ndarray) -> Points:
     return {name: values[rows] for name, values in points.items()}
 
 
@@ -56,7 +58,7 @@ def as_points(instance: Instance) -> Points:
     return {name: values[None] for name, values in instance.arrays.items()}
 
 
-def _in_batches(function: Callable[..., Any], *arrays: Any) -> Any:
+def _in_batches(function: Callable[..., PyTree], *arrays: PyTree) -> PyTree:
     total, parts = len(jax.tree.leaves(arrays)[0]), []
     for start in range(0, total, BATCH):
         rows = np.minimum(start + np.arange(BATCH), total - 1)
@@ -109,8 +111,8 @@ class Traced(NamedTuple):
         has_route: Whether it calls one of the library's routes, which confirming compiles again.
     """
 
-    jaxpr: Any
-    sealed: Any
+    jaxpr: core.Jaxpr
+    sealed: core.Jaxpr
     links: np.ndarray
     operations: int
     cost: int
@@ -122,19 +124,19 @@ class Traced(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     variables: Mapping[str, Real]
     relation: Symbol
     sampled: bool
     rtol: float
     atol: float
     assumption: Assumption | None = None
-    _traces: dict[Any, Traced] = dataclasses.field(default_factory=dict)
+    _traces: dict[Hashable, Traced] = dataclasses.field(default_factory=dict)
 
     def draw(self, rng: np.random.Generator, number: int, sizes: Mapping[str, int]) -> Points:
         return {name: each.draw(rng, number, sizes) for name, each in self.variables.items()}
 
-    def _links(self, point: Mapping[str, Any], words: Any) -> list[Array]:
+    def _links(self, point: Mapping[str, Array | np.ndarray], words: Any) -> list[Array]:
         """Each side with the next, (2, entries)."""
         key = {"key": jax.random.wrap_key_data(words, impl="threefry2x32")} if self.sampled else {}
         chain = self.function(**point, **key)
@@ -163,7 +165,7 @@ class Trial:
             )
         return links
 
-    def sides(self, point: Mapping[str, Any], words: Any) -> Array:
+    def sides(self, point: Mapping[str, Array | np.ndarray], words: Any) -> Array:
         """One instance's sides, (2, entries)."""
         return jnp.concatenate(self._links(point, words), 1)
 
@@ -172,7 +174,7 @@ class Trial:
         if (name := tuple(sorted(point.items()))) not in self._traces:
             lengths: list[int] = []
 
-            def _whole(point: Mapping[str, Any]) -> tuple[Array, Array]:
+            def _whole(point: Mapping[str, Array | np.ndarray]) -> tuple[Array, Array]:
                 links = self._links(point, np.zeros(2, np.uint32))
                 lengths[:] = [link.shape[1] for link in links]
                 return jnp.concatenate(links, 1), (self.assumption or _always)(point)
@@ -207,11 +209,11 @@ class Trial:
         return _in_batches(self._meets, points)
 
     @cached_property
-    def _distances(self) -> Callable[..., Any]:
+    def _distances(self) -> Callable[..., tuple[Array, Array, dict[str, Array]]]:
         assumption = self.assumption
         assert assumption is not None
 
-        def one(point: dict[str, Array]) -> Any:
+        def one(point: dict[str, Array]) -> tuple[Array, Array, dict[str, Array]]:
             moving = {name: v for name, v in point.items() if self.variables[name].continuous}
             measure = jax.value_and_grad(lambda moving: assumption.distance(point | moving))
             return assumption(point), *measure(moving)

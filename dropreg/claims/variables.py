@@ -5,10 +5,11 @@ Values have a leading axis over instances.
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
+from dropreg.claims.arithmetic.rationals import Quotient
 from dropreg.core.checks import check_count, check_keep
 
 Sizes = Mapping[str, int]
@@ -64,7 +65,7 @@ class Real:
         ends = np.ceil(self.low / step), np.floor(self.high / step)
         return self.project(step * np.clip(np.round(values / step), *ends))
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         """Arrays of polynomials in one instance's entries that are 0 on the set."""
         return []
 
@@ -80,7 +81,15 @@ class Real:
         low, high = self.low, self.high
         anchor, tiny = np.clip(0, low, high), 10 ** rng.uniform(-10, 0, shape) * (high - low)
         sign, uniform = rng.choice([-1, 1], shape), rng.uniform(low, high, shape)
-        choices: list[Any] = [anchor, sign, sign, low, high, np.round(2 * uniform) / 2, uniform]
+        choices: list[float | np.ndarray] = [
+            anchor,
+            sign,
+            sign,
+            low,
+            high,
+            np.round(2 * uniform) / 2,
+            uniform,
+        ]
         choices += [anchor + sign * tiny, np.where(sign > 0, low + tiny, high - tiny)]
         return np.clip(np.choose(rng.integers(len(choices), size=shape), choices), low, high)
 
@@ -130,7 +139,14 @@ class Keep(Real):
 
     def landmarks(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         rare = 10 ** rng.uniform(-4, -0.3, shape)
-        choices: list[Any] = [self.low, self.high, 0.5, rare, 1 - rare, rng.random(shape)]
+        choices: list[float | np.ndarray] = [
+            self.low,
+            self.high,
+            0.5,
+            rare,
+            1 - rare,
+            rng.random(shape),
+        ]
         return self.project(np.choose(rng.integers(len(choices), size=shape), choices))
 
 
@@ -148,7 +164,7 @@ class Labels(Real):
     def project(self, values: np.ndarray) -> np.ndarray:
         return np.round(super().project(values)).astype(int)
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         steps = np.cumsum([one - one, *[one] * int(self.high)])
         return [(symbols[..., None] - steps).prod(-1)]
 
@@ -182,7 +198,7 @@ class Unit(_Constrained):
         values = np.where(np.abs(values).max(-1, keepdims=True) > 1e-100, values, 1.0)
         return values / np.linalg.norm(values, axis=-1, keepdims=True) + 0
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         return [(symbols * symbols).sum(-1, keepdims=True) - np.array(one)]
 
 
@@ -196,7 +212,7 @@ class Simplex(_Constrained):
         values = np.where(values.max(-1, keepdims=True) > 0, np.maximum(values, 0), 1.0)
         return values / values.sum(-1, keepdims=True) + 0
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         return [symbols.sum(-1, keepdims=True) - np.array(one)]
 
     def draw(self, rng: np.random.Generator, count: int, sizes: Sizes) -> np.ndarray:
@@ -218,7 +234,7 @@ class Orthogonal(_Matrix):
         left, _, right = np.linalg.svd(values, full_matrices=False)
         return np.round(left @ right, 15) + 0
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         grams = [each.T @ each for each in (symbols, symbols.T) if len(each) >= len(each.T)]
         return [gram - np.where(np.eye(len(gram)), one, one - one) for gram in grams]
 
@@ -242,7 +258,7 @@ class PSD(_Matrix):
         values = np.where(is_member[:, None, None], values, (axes * allowed[:, None]) @ axes.mT)
         return (values + values.mT) / 2 + 0
 
-    def relations(self, symbols: np.ndarray, one: Any) -> list[Any]:
+    def relations(self, symbols: np.ndarray, one: Quotient) -> list[np.ndarray]:
         return [symbols - symbols.T]
 
     def draw(self, rng: np.random.Generator, count: int, sizes: Sizes) -> np.ndarray:

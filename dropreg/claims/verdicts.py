@@ -33,7 +33,7 @@ def violation(left: Any, relation: str, right: Any) -> Any:
     return left - right if relation == "≤" else abs(left - right)
 
 
-def rounding(size: Any) -> Any:
+def rounding(size: np.ndarray) -> np.ndarray:
     """What float64 arithmetic may have done to sides of this size."""
     return RELATIVE_ROUNDING * size + _ABSOLUTE_ROUNDING
 
@@ -112,7 +112,12 @@ class Comparison:
         return "holds"
 
 
-def compare_orders(instance: Instance, stated: float, steps: Any, errors: Any) -> Comparison:
+def compare_orders(
+    instance: Instance,
+    stated: float,
+    steps: Sequence[float] | np.ndarray,
+    errors: Sequence[float] | np.ndarray,
+) -> Comparison:
     """The stated order against the steepest slope, which a change of sign cannot pull down."""
     with np.errstate(divide="ignore", invalid="ignore"):
         slopes = np.diff(np.log(errors)) / np.diff(np.log(steps))
@@ -126,11 +131,16 @@ class Curve(NamedTuple):
     title: str
     axis: str
     grid: np.ndarray
-    lines: dict[str, tuple[np.ndarray, Any]]
+    lines: Mapping[str, tuple[np.ndarray, float | np.ndarray]]
     logarithmic: bool = False
 
 
-def order_curve(instance: Instance, stated: float, steps: Any, errors: Any) -> Curve:
+def order_curve(
+    instance: Instance,
+    stated: float,
+    steps: Sequence[float] | np.ndarray,
+    errors: Sequence[float] | np.ndarray,
+) -> Curve:
     steps, errors = np.asarray(steps), np.asarray(errors)
     slope = errors[0] * (steps / steps[0]) ** stated
     lines = {"error": (errors, 0), f"slope {stated:g}": (slope, 0)}

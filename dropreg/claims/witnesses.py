@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -38,7 +38,7 @@ def all_masks(units: int, keep: float) -> tuple[np.ndarray, np.ndarray]:
     return masks / keep, np.where(masks, keep, 1 - keep).prod(1)
 
 
-def logits(instance: Instance, multipliers: Any = 1) -> np.ndarray:
+def logits(instance: Instance, multipliers: float | np.ndarray = 1) -> np.ndarray:
     return (multipliers * instance.x) @ instance["kernel"] + instance["bias"]
 
 
@@ -87,7 +87,7 @@ def row_penalties(instance: Instance) -> np.ndarray:
 
 
 def sampled_penalty(
-    instance: Instance, draw: Callable[[np.random.Generator, Any], np.ndarray]
+    instance: Instance, draw: Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 ) -> Sampled:
     """A head's penalty by plain sampling, with multipliers from `draw(rng, shape)`.
 
@@ -107,7 +107,7 @@ def sampled_penalty(
     return Sampled(total.mean() / samples, np.sqrt(variances.mean() / samples / len(x)))
 
 
-def true_penalty(instance: Instance) -> Any:
+def true_penalty(instance: Instance) -> float | Sampled:
     """A head's penalty: by enumeration if it is narrow, else by plain sampling."""
     if instance.x.shape[1] <= NARROW_WIDTH:
         return row_penalties(instance).mean()
@@ -133,7 +133,7 @@ def network_masks(instance: Instance) -> tuple[list[np.ndarray], np.ndarray]:
     return np.split(multipliers, np.cumsum(widths)[:-1], axis=-1), chances
 
 
-def forward(instance: Instance, multipliers: Any = None) -> Pass:
+def forward(instance: Instance, multipliers: list[np.ndarray] | None = None) -> Pass:
     inputs: list[np.ndarray] = []
     z = instance.x
     for (kernel, bias), factor in zip(
@@ -145,7 +145,7 @@ def forward(instance: Instance, multipliers: Any = None) -> Pass:
 
 
 def backward(
-    instance: Instance, passed: Pass, error: np.ndarray, multipliers: Any = None
+    instance: Instance, passed: Pass, error: np.ndarray, multipliers: list[np.ndarray] | None = None
 ) -> list[np.ndarray]:
     """The loss's gradient in each layer's pre-activation, given that in the last one's."""
     errors = [error]

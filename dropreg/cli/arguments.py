@@ -1,8 +1,8 @@
 """The commands' arguments and help. Options left at None take the Python function's default."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, BooleanOptionalAction, _SubParsersAction
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
 
 import dropreg
 
@@ -30,7 +30,9 @@ _FILE = (
 )
 
 
-def _command(commands: Any, name: str, summary: str, details: str = "") -> ArgumentParser:
+def _command(
+    commands: "_SubParsersAction[ArgumentParser]", name: str, summary: str, details: str = ""
+) -> ArgumentParser:
     description = f"{summary[0].upper()}{summary[1:]}. {details}"
     command = commands.add_parser(name, help=summary, description=description)
     command.add_argument("--seed", type=int, default=0, help="random seed (default: 0)")
@@ -38,7 +40,7 @@ def _command(commands: Any, name: str, summary: str, details: str = "") -> Argum
     return command
 
 
-def _add_format(add: Any) -> None:
+def _add_format(add: Callable[..., object]) -> None:
     add("--labels", metavar="FILE", help="a file that holds the target, joined on sample ids")
     add("--id", dest="id_column", metavar="COL", help="the column of sample ids")
     add("--sheet", metavar="NAME", help="the workbook's sheet (default: the one that fits)")

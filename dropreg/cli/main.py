@@ -8,10 +8,15 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dropreg
 from dropreg.cli import arguments
+
+if TYPE_CHECKING:
+    from dropreg.claims.report import Report
+    from dropreg.data.dataset import Dataset
+    from dropreg.studies.study import Study
 
 
 @contextmanager
@@ -36,18 +41,18 @@ def _say(*lines: object) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def _show(options: Namespace, as_json: Any, as_text: object) -> None:
+def _show(options: Namespace, as_json: object, as_text: object) -> None:
     print(json.dumps(as_json, indent=2) if options.json else as_text)
 
 
-def _read(options: Namespace, file: str) -> Any:
+def _read(options: Namespace, file: str) -> "Dataset":
     data = dropreg.read(file, options.target, **_given(options, arguments.READING))
     _say(data)
     return data
 
 
 @_stoppable()
-def _check_claims(options: Namespace) -> Any:
+def _check_claims(options: Namespace) -> "Report":
     if options.report:
         from dropreg.claims.page import check_path
 
@@ -84,7 +89,7 @@ def _class_weight(words: list[str]) -> str | dict[str, float]:
 
 
 @_stoppable()
-def _run_study(options: Namespace) -> Any:
+def _run_study(options: Namespace) -> "Study":
     from dropreg.studies.study import check_folder
 
     if options.out:

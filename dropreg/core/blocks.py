@@ -1,17 +1,17 @@
 """Loops that bound memory and stay differentiable."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.devices import replicate, spread
 
 
-def ceil_div(numerator: Any, denominator: int) -> Any:
+def ceil_div[Count: (int, Array)](numerator: Count, denominator: int) -> Count:
     return -(-numerator // denominator)
 
 
@@ -21,9 +21,9 @@ def even_split(total: int, largest: int) -> tuple[int, int]:
     return count, ceil_div(total, count)
 
 
-def map_rows(
-    function: Callable[..., Any], *arrays: Any, size: int, mesh: Mesh | None = None
-) -> Any:
+def map_rows[Result](
+    function: Callable[..., Result], *arrays: PyTree, size: int, mesh: Mesh | None = None
+) -> Result:
     """`function(*arrays)`, computed at most `size` rows at a time, in gradients too.
 
     Unlike `lax.map(batch_size=...)`, the function sees whole blocks and is compiled once. Each
@@ -32,7 +32,7 @@ def map_rows(
     rows = len(jax.tree.leaves(arrays)[0])
     count, size = even_split(rows, size)
 
-    def visit(block: Any) -> Any:
+    def visit(block: PyTree) -> Result:
         return replicate(spread(function(*spread(block, mesh)), mesh), mesh)
 
     if count == 1:
@@ -57,7 +57,7 @@ def sum_rows(function: Callable[..., Array], *arrays: Array, size: int) -> Array
     return jax.lax.scan(lambda total, block: (total + visit(*block), None), zero, blocks)[0]
 
 
-def _split(arrays: Any, count: int, size: int, mode: str) -> Any:
+def _split(arrays: PyTree, count: int, size: int, mode: str) -> PyTree:
     def split(array: Array) -> Array:
         padding = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding, mode=mode).reshape(count, size, *array.shape[1:])

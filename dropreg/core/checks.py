@@ -7,19 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from jax import Array
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def check_name(argument: str, name: Any, known: Iterable[Any]) -> None:
+def check_name(argument: str, name: object, known: Iterable[str]) -> None:
     known = list(known)
     if not isinstance(name, str) or name not in known:
         raise ValueError(f"unknown {argument} {name!r}; choose from {', '.join(known)}")
 
 
-def check_count(argument: str, value: Any, minimum: int = 1) -> int:
+def check_count(argument: str, value: object, minimum: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < minimum:
         raise ValueError(
             f"{argument} must be a Python integer of at least {minimum}, got {value!r}"
@@ -27,7 +29,7 @@ def check_count(argument: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def would_wrap(array: Any) -> bool:
+def would_wrap(array: object) -> bool:
     """Whether these are 64-bit integers that JAX, without x64, would cut to other numbers."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
         return False
@@ -37,13 +39,13 @@ def would_wrap(array: Any) -> bool:
     return bool(array.min() < on_device.min or array.max() > on_device.max)
 
 
-def as_real_array(argument: str, value: Any) -> Any:
+def as_real_array(argument: str, value: object) -> Array | np.ndarray:
     """Like `as_array`, for numbers that are quantities: those that would wrap become floats."""
     array = as_array(argument, value)
     return array.astype(np.float64) if would_wrap(array) else array
 
 
-def as_array(argument: str, value: Any) -> Any:
+def as_array(argument: str, value: Any) -> Array | np.ndarray:
     """A NumPy or JAX array of real numbers, which stays on the device where it is."""
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         value = jnp.asarray(value)
@@ -59,7 +61,7 @@ def as_array(argument: str, value: Any) -> Any:
     return array
 
 
-def check_inputs(x: Any, width: int | None = None, argument: str = "x") -> Any:
+def check_inputs(x: object, width: int | None = None, argument: str = "x") -> Array | np.ndarray:
     x = as_real_array(argument, x)
     if x.ndim != 2 or x.shape[1] == 0 or width not in (None, x.shape[1]):
         raise ValueError(f"{argument} must have shape (rows, {width or 'inputs'}), got {x.shape}")
@@ -68,7 +70,7 @@ def check_inputs(x: Any, width: int | None = None, argument: str = "x") -> Any:
     return x
 
 
-def check_finite(argument: str, value: Any) -> None:
+def check_finite(argument: str, value: Array | np.ndarray) -> None:
     if is_traced(value) or not jnp.issubdtype(value.dtype, jnp.floating):
         return
     value = np.asarray(value)
@@ -78,11 +80,11 @@ def check_finite(argument: str, value: Any) -> None:
         raise ValueError(f"{argument} holds NaN or infinity, first at index {index}")
 
 
-def valid_keep(keep: Any) -> Any:
+def valid_keep(keep: Array | np.ndarray) -> Array | np.ndarray:
     return (keep > 0) & (keep <= 1)
 
 
-def check_keep(keep: Any, argument: str = "keep") -> Any:
+def check_keep(keep: npt.ArrayLike, argument: str = "keep") -> Array | np.ndarray:
     keep = as_real_array(argument, keep)
     if is_traced(keep):
         return keep
@@ -95,7 +97,7 @@ def check_keep(keep: Any, argument: str = "keep") -> Any:
     return keep
 
 
-def poison(result: Any, valid: jax.Array) -> Any:
+def poison[Result](result: Result, valid: jax.Array) -> Result:
     """The result, made NaN unless `valid`."""
 
     def spoil(leaf: jax.Array) -> jax.Array:
@@ -109,11 +111,11 @@ def poison(result: Any, valid: jax.Array) -> Any:
     return jax.tree.map(spoil, result)
 
 
-def is_key(typed: Any) -> bool:
+def is_key(typed: Array | jax.ShapeDtypeStruct | jax.core.ShapedArray) -> bool:
     return bool(jnp.issubdtype(typed.dtype, jax.dtypes.prng_key))
 
 
-def check_key(key: Any) -> jax.Array:
+def check_key(key: jax.Array) -> jax.Array:
     if getattr(key, "dtype", None) == np.uint32 and key.ndim == 1:
         key = jax.random.wrap_key_data(key)
     if not isinstance(key, jax.Array) or not is_key(key):

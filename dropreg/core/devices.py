@@ -4,7 +4,6 @@ Sharding only says where parts of an array live, so results equal one device's u
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -16,7 +15,7 @@ _CPU_ENTRIES, _ACCELERATOR_ENTRIES = 2**19, 2**25
 _AXIS = "devices"
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -56,14 +55,14 @@ def check_mesh(mesh: Mesh | None) -> Mesh | None:
     return Mesh(mesh.devices.ravel(), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
-def spread(tree: Any, mesh: Mesh | None) -> Any:
+def spread[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
     """Inside `jit`, splits each array's first axis over the devices, evenly or not."""
     if mesh is None:
         return tree
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(_AXIS)))
 
 
-def replicate(tree: Any, mesh: Mesh | None) -> Any:
+def replicate[Tree](tree: Tree, mesh: Mesh | None) -> Tree:
     """Puts a whole copy of each array on every device, where every process can read it."""
     if mesh is None:
         return tree
@@ -73,5 +72,5 @@ def replicate(tree: Any, mesh: Mesh | None) -> Any:
     return jax.jit(_same, out_shardings=everywhere)(tree)
 
 
-def _same(tree: Any) -> Any:
+def _same[Tree](tree: Tree) -> Tree:
     return tree

@@ -122,7 +122,7 @@ def average_rounds(
     rounds: int,
     samples: int,
     tolerance: Tolerance | None = None,
-    fewest: Array | int = 0,
+    fewest: Array | float = 0,
 ) -> tuple[Estimate, Tally]:
     """Averages independent rounds of so many samples, or stops once it meets the tolerance.
 

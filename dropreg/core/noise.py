@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NoReturn, Self
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from dropreg.core.masks import keep_threshold
@@ -23,7 +24,7 @@ def _without_gradient(keep: Array) -> Array:
 
 
 @_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
     raise TypeError(
         "a gradient in keep through sampled masks would be wrong; "
         "differentiate penalty.exact, penalty.gaussian or penalty.taylor"
@@ -39,8 +40,8 @@ class Law:
         drop: 1 − keep. It is held apart, because float32 cannot recover it from a keep near 1.
     """
 
-    keep: Any
-    drop: Any
+    keep: Array | np.ndarray
+    drop: Array | np.ndarray
     # Whether sums of the noise are normal.
     normal: ClassVar[bool] = False
 
@@ -126,7 +127,7 @@ class Bernoulli(Law):
         """ξ − 1 under a mask."""
         return jnp.where(kept, self.variance, -1)
 
-    def expectation(self, function: Callable[[Array], Any], at_once: int) -> Any:
+    def expectation[Result](self, function: Callable[[Array], Result], at_once: int) -> Result:
         """The mean of `function` over all masks of these (units,), at most `at_once` at a time.
 
         It maps masks, (masks, units), to a pytree of arrays that have the masks on their last axis.
@@ -135,7 +136,7 @@ class Bernoulli(Law):
         units = len(self.keep)
         size = 2 ** min(units, max(at_once, 1).bit_length() - 1)
 
-        def chunk(first: Array | int) -> Any:
+        def chunk(first: Array | int) -> Result:
             kept = ((first + jnp.arange(size))[:, None] >> jnp.arange(units)[None]) & 1 == 1
             chance = jnp.where(kept.T, self.keep[:, None], self.drop[:, None]).prod(0)
             return jax.tree.map(
@@ -201,7 +202,7 @@ def in_a_row(laws: Sequence[Law]) -> Law:
     return parts[0] if len(parts) == 1 else _Mixed(*joined(laws), parts)
 
 
-def alpha_gain(variance: Any) -> Any:
+def alpha_gain[Number: (float, Array)](variance: Number) -> Number:
     """What alpha dropout scales its units by, so that those of variance 1 keep it."""
     return (1 + (1 + SELU_FLOOR**2) * variance) ** -0.5
 

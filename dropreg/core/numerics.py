@@ -7,23 +7,24 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
+
 # Float32 products are otherwise TF32 on GPUs and bfloat16 on TPUs.
 HIGHEST = jax.lax.Precision.HIGHEST
 
 
-def full_precision() -> AbstractContextManager[Any]:
+def full_precision() -> AbstractContextManager[None]:
     """For products that others' code takes, as Flax's layers do. It lasts while they are traced."""
     return jax.default_matmul_precision("highest")
 
 
-def accurate_to(error: float) -> AbstractContextManager[Any]:
+def accurate_to(error: float) -> AbstractContextManager[None]:
     """Marks an approximation with a relative error that it keeps to in float64.
 
     The conjecture tester reads the mark, so that this error refutes no claim.
@@ -39,7 +40,7 @@ def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision=HIGHEST)
 
 
-def jacobian(function: Callable[[Any], Array], point: Any, outputs: int) -> Any:
+def jacobian(function: Callable[[PyTree], Array], point: PyTree, outputs: int) -> PyTree:
     """In whichever mode has the smaller identity matrix, given the size of the result."""
     inputs = sum(leaf.size for leaf in jax.tree.leaves(point))
     return (jax.jacfwd if inputs < outputs else jax.jacrev)(function)(point)

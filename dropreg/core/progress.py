@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 from tqdm import tqdm
@@ -12,7 +11,7 @@ from tqdm import tqdm
 _QUIET_SECONDS = 2
 
 
-def progress_bar(show: bool | None, **options: Any) -> tqdm:
+def progress_bar(show: bool | None, **options: object) -> tqdm:
     """A bar on standard error that leaves no trace. None shows it only on a terminal."""
     return tqdm(disable=None if show is None else not show, leave=False, **options)
 
@@ -42,7 +41,7 @@ _trackers: list[_Tracker] = []
 @contextlib.contextmanager
 def tracking(show: bool | None, slow: bool) -> Iterator[None]:
     """Shows what is reported inside, from the start if the work is known to be `slow`."""
-    options: dict[str, Any] = {
+    options: dict[str, object] = {
         "desc": "compiling",
         "delay": 0 if slow or show else _QUIET_SECONDS,
         "miniters": 0,

@@ -1,12 +1,14 @@
 """Targets and weights as people write them, and the one form in which routes take them."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from dropreg.core.checks import as_real_array, check_finite, is_traced
 from dropreg.core.objective import Objective
@@ -29,8 +31,8 @@ class Targets(NamedTuple):
     """
 
     objective: Objective
-    y: Any
-    weights: Any
+    y: Array | np.ndarray
+    weights: Array | np.ndarray
 
 
 def weigh(terms: Array, weights: Array) -> Array:
@@ -45,7 +47,7 @@ def weighted_total(terms: Array, weights: Array) -> Array:
     return weigh(terms.sum(1, keepdims=True), weights).sum(range(1, weights.ndim + 1))
 
 
-def _runs_on(objective: Objective, outputs: int, dtype: Any, y: jax.ShapeDtypeStruct) -> bool:
+def _runs_on(objective: Objective, outputs: int, dtype: DTypeLike, y: jax.ShapeDtypeStruct) -> bool:
     assert callable(objective.loss)
     try:
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -55,7 +57,7 @@ def _runs_on(objective: Objective, outputs: int, dtype: Any, y: jax.ShapeDtypeSt
     return True
 
 
-def _settle_loss(objective: Objective, outputs: int, dtype: Any) -> Objective:
+def _settle_loss(objective: Objective, outputs: int, dtype: DTypeLike) -> Objective:
     """A loss for one form of label often runs on the other, so only a failure to run can tell."""
     index, listed, one_hot = (
         _runs_on(objective, outputs, dtype, jax.ShapeDtypeStruct(*form))
@@ -72,7 +74,9 @@ def _settle_loss(objective: Objective, outputs: int, dtype: Any) -> Objective:
     return objective
 
 
-def _rule(objective: Objective, y: Any, outputs: int, indices: bool) -> tuple[Any, str]:
+def _rule(
+    objective: Objective, y: Array | np.ndarray, outputs: int, indices: bool
+) -> tuple[bool | Array, str]:
     """Whether every target is valid, and the rule in words."""
     if indices:
         top = max(outputs, 2) - 1
@@ -92,7 +96,9 @@ def _rule(objective: Objective, y: Any, outputs: int, indices: bool) -> tuple[An
     return probabilities, "must lie in [0, 1] under cross-entropy"
 
 
-def _shares(xp: Any, weights: Any, counted: Any) -> Any:
+def _shares(
+    xp: ModuleType, weights: ArrayLike | None, counted: Array | np.ndarray
+) -> Array | np.ndarray:
     """Weights in the form of `Targets`, given which positions are counted, as 0 or 1."""
     rows = len(counted)
     weights = np.ones(rows) if weights is None else as_real_array("weights", weights)
@@ -115,10 +121,10 @@ def _shares(xp: Any, weights: Any, counted: Any) -> Any:
 
 def check_targets(
     objective: Objective,
-    y: Any,
+    y: ArrayLike,
     shape: tuple[int, ...],
-    dtype: Any,
-    weights: Any = None,
+    dtype: DTypeLike,
+    weights: ArrayLike | None = None,
     argument: str = "y",
     may_ignore: bool = True,
 ) -> Targets:
@@ -139,7 +145,7 @@ def check_targets(
     if objective.loss_takes == "indices" and not flat:
         raise ValueError(f"the loss takes class indices, so {argument} must be {shape[:-1]}")
     check_finite(argument, y)
-    xp: Any = jnp if any(map(is_traced, jax.tree.leaves((y, weights)))) else np
+    xp: ModuleType = jnp if any(map(is_traced, jax.tree.leaves((y, weights)))) else np
     concrete = not is_traced(y)
     y = (np.asarray(y) if concrete else y).astype(dtype)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dropreg.core.aliases import PathLike
 from dropreg.data.cells import Dialect, fold, some, tidy
 from dropreg.data.choosing import (
     Choices,
@@ -19,7 +20,7 @@ from dropreg.data.columns import Feature, encode
 from dropreg.data.labels import NoCommonIdError, id_columns, join, open_labels, sample_ids
 from dropreg.data.layout import check_header
 from dropreg.data.plink import MISSING_GENOTYPE
-from dropreg.data.sources import PathLike, Source, open_source
+from dropreg.data.sources import Source, open_source
 from dropreg.data.table import Table
 from dropreg.data.targets import read_target
 from dropreg.data.turning import SAMPLE_ID, turned

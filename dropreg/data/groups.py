@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -164,7 +164,11 @@ def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _likeness(
-    codes: np.ndarray, ordered: bool, values: np.ndarray, rows: np.ndarray, counted: Any
+    codes: np.ndarray,
+    ordered: bool,
+    values: np.ndarray,
+    rows: np.ndarray,
+    counted: np.ndarray | slice,
 ) -> float:
     """The share of the values' variance that rows with one code have in common, or 0 if in doubt.
 

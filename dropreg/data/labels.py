@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dropreg.core.aliases import PathLike
 from dropreg.data.cells import WORD, Dialect, fold, some
 from dropreg.data.delimited import read_delimited
 from dropreg.data.files import read_text
@@ -14,7 +15,7 @@ from dropreg.data.ids import named_as_id, named_as_serial
 from dropreg.data.layout import check_header
 from dropreg.data.levels import find_levels, loose
 from dropreg.data.plink import without_codes
-from dropreg.data.sources import PathLike, open_source
+from dropreg.data.sources import open_source
 from dropreg.data.table import Table
 
 _POSITIONS = ("", "index", "idx", "row", "#", "unnamed:0")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dropreg.core.aliases import PathLike
 from dropreg.data.alleles import Count, compare_alleles, in_doubt
 from dropreg.data.cells import MISSING, WORD, Dialect, fold, some, tidy
 from dropreg.data.choosing import describe_cells
@@ -16,7 +17,7 @@ from dropreg.data.dataset import count_missing, missing_code, without_repeated_h
 from dropreg.data.labels import id_columns, join, open_labels, sample_ids
 from dropreg.data.levels import match_levels
 from dropreg.data.plink import Matrix
-from dropreg.data.sources import PathLike, open_source
+from dropreg.data.sources import open_source
 from dropreg.data.table import Names, Table
 from dropreg.data.turning import turned
 

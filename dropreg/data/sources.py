@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import python_calamine
 
+from dropreg.core.aliases import PathLike
 from dropreg.core.archives import read_arrays, unpacked_size
 from dropreg.data import files, typed
 from dropreg.data.cells import Dialect, tidy
@@ -17,8 +18,6 @@ from dropreg.data.delimited import read_delimited
 from dropreg.data.plink import Matrix, read_bed, read_raw
 from dropreg.data.table import Table, from_frame
 from dropreg.data.workbooks import read_workbook
-
-PathLike = str | os.PathLike[str]
 
 _DAMAGED = EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError
 _UNREADABLE = *_DAMAGED, ValueError, OSError, python_calamine.CalamineError, pa.ArrowException

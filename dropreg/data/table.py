@@ -38,7 +38,7 @@ class Table:
     names: list[str]
     numbers: np.ndarray
     kinds: np.ndarray
-    spell: Callable[[Any, Any], np.ndarray]
+    spell: Callable[[int | np.ndarray, int | np.ndarray], np.ndarray]
     dialect: Dialect
     nominal: frozenset[int] = frozenset()
     annotations: frozenset[int] = frozenset()
@@ -134,13 +134,13 @@ class Block(NamedTuple):
         texts = pa.concat_arrays([pc.utf8_trim_whitespace(encoded.dictionary), pa.array([""])])
         return Block(encoded.indices.to_numpy().astype(np.min_scalar_type(len(texts))), texts)
 
-    def spell(self, rows: Any, columns: Any) -> np.ndarray:
+    def spell(self, rows: int | np.ndarray, columns: int | np.ndarray) -> np.ndarray:
         codes = self.codes[rows, columns]
         return _tidied(codes, lambda distinct: [*map(tidy, self.texts.take(distinct).to_pylist())])
 
 
-def in_parallel[Result](
-    function: Callable[[Any], Result], blocks: Iterable[Any]
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], blocks: Iterable[Item]
 ) -> Iterator[Result]:
     """Like `map`. Arrow frees the interpreter's lock, and only a few blocks are held at once."""
     threads, waiting = min(os.cpu_count() or 1, 8), deque[Future[Result]]()
@@ -181,7 +181,7 @@ def from_blocks(
         for whole, part in zip((numbers, kinds), parts, strict=True):
             whole[start : start + len(codes)] = part[codes]
 
-    def spell(rows: Any, columns: Any) -> np.ndarray:
+    def spell(rows: Any, columns: int | np.ndarray) -> np.ndarray:
         if not np.ndim(rows):
             index = np.searchsorted(starts, rows, "right") - 1
             return blocks[index].spell(rows - starts[index], columns)
@@ -235,7 +235,7 @@ def from_frame(frame: pd.DataFrame, dialect: Dialect) -> Table:
     infinities = {c: numbers[:, c].copy() for c in np.flatnonzero(infinite.any(0))}
     numbers[infinite], kinds[infinite] = np.nan, WORD
 
-    def spell(rows: Any, column: Any) -> np.ndarray:
+    def spell(rows: int | np.ndarray, column: Any) -> np.ndarray:
         if np.ndim(column):
             return np.concatenate([spell(np.array([rows]), each) for each in column])
         if column in textual:

@@ -4,7 +4,7 @@ Flax's layers then draw their masks as they always do, and `flatten` finds the d
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,12 @@ import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import Adapter, Mode, check_way_in, is_instance
+from dropreg.models.graph import Graph
 from dropreg.models.marks import site_scope
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
@@ -24,7 +27,13 @@ _LAYERS = Layers(nn.Dropout, nn.MultiHeadDotProductAttention, (nn.BatchNorm, nn.
 _TRACING_MODE = jax.make_user_context()
 
 
-def _intercept(forced: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(
+    forced: bool,
+    call: Callable[..., PyTree],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: nn.module.InterceptorContext,
+) -> PyTree:
     module = context.module
     name = "/".join(module.path) if module.scope else ""
     if context.method_name == "__call__":
@@ -34,11 +43,16 @@ def _intercept(forced: bool, call: Callable[..., Any], args: Any, kwargs: Any, c
 
 
 def _apply_linen(
-    mode: Mode, model: nn.Module, variables: Any, inputs: Any, key: Array, options: Any
-) -> Any:
+    mode: Mode,
+    model: nn.Module,
+    variables: PyTree,
+    inputs: tuple[PyTree, ...],
+    key: Array,
+    options: dict[str, Any],
+) -> PyTree:
     method = options.pop("method", None) or "__call__"
 
-    def call(module: nn.Module) -> Any:
+    def call(module: nn.Module) -> PyTree:
         bound = getattr(module, method) if isinstance(method, str) else partial(method, module)
         return call_with(TRAINING, module, bound, inputs, options)
 
@@ -56,11 +70,11 @@ def _apply_linen(
 class _ByIdentity:
     """Makes a static argument of what cannot be hashed, such as a module with a list in a field."""
 
-    value: Any = dataclasses.field(compare=False)
+    value: object = dataclasses.field(compare=False)
     identity: int
 
 
-def _static(value: Any) -> Any:
+def _static(value: object) -> Hashable:
     try:
         hash(value)
     except TypeError:
@@ -68,7 +82,7 @@ def _static(value: Any) -> Any:
     return value
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: object) -> Any:
     return value.value if isinstance(value, _ByIdentity) else value
 
 
@@ -88,17 +102,21 @@ class Forward:
     """
 
     model: Any
-    options: tuple[tuple[str, Any], ...] = ()
-    select: Callable[[Any], Array] | None = None
+    options: tuple[tuple[str, Hashable], ...] = ()
+    select: Callable[[PyTree], Array] | None = None
     # False for our own models, whose examples are known not to act on each other.
     may_mix: bool = True
-    graphs: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    graphs: dict[Hashable, Graph] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
     checked: _Checked = dataclasses.field(default_factory=_Checked, compare=False, repr=False)
 
     def _options(self) -> dict[str, Any]:
         return {name: _unwrap(value) for name, value in self.options}
 
-    def __call__(self, mode: Mode, variables: Any, inputs: tuple[Any, ...], key: Array) -> Any:
+    def __call__(
+        self, mode: Mode, variables: PyTree, inputs: tuple[PyTree, ...], key: Array
+    ) -> PyTree:
         model, options = _unwrap(self.model), self._options()
         if isinstance(model, Adapter):
             return model.apply(mode, variables, inputs, key, options)
@@ -115,11 +133,11 @@ class Forward:
                 )
         return self.select(output) if self.select else output
 
-    def reference(self, variables: Any, inputs: tuple[Any, ...]) -> Any:
+    def reference(self, variables: PyTree, inputs: tuple[PyTree, ...]) -> Array | np.ndarray | None:
         """The logits by another framework's own means."""
         return self.model.reference(variables, inputs, self._options())
 
-    def trainable(self, variables: Any) -> list[bool]:
+    def trainable(self, variables: PyTree) -> list[bool]:
         """Whether each leaf is a weight, and not a statistic, a counter or a key."""
         model, leaves = _unwrap(self.model), jax.tree.leaves_with_path(variables)
         if isinstance(model, Adapter):
@@ -135,13 +153,16 @@ class Forward:
         return [all(each) for each in zip(chosen, real, strict=True)]
 
 
-def frozen(options: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+def frozen(options: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]:
     return tuple((name, _static(value)) for name, value in sorted(options.items()))
 
 
 def split_model(
-    model: Any, variables: Any, select: Any, options: Mapping[str, Any]
-) -> tuple[Forward, Any]:
+    model: Any,
+    variables: PyTree,
+    select: Callable[[PyTree], Array] | None,
+    options: Mapping[str, object],
+) -> tuple[Forward, PyTree]:
     """A model's static part, and its arrays as they are now."""
     check_way_in(model, "from_flax", takes_functions=True)
     if is_instance(model, "flax.nnx", "Module"):

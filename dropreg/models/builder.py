@@ -1,7 +1,7 @@
 """A graph while it is being written, with what is known so far of each value."""
 
 import operator
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from dropreg.models.graph import Loop, Node
-from dropreg.models.jaxprs import CALLS, Equation, bind, bodies, fan_in, within
+from dropreg.models.jaxprs import CALLS, Equation, ValueType, bind, bodies, fan_in, within
 
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+_ON_NUMBERS: dict[str, Callable[..., float | None]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **dict.fromkeys(("convert_element_type", "stop_gradient", "copy"), operator.pos),
@@ -23,10 +24,10 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "sqrt": lambda x: x**0.5 if x >= 0 else None,
     "clamp": lambda low, x, high: min(max(x, low), high),
 }
-_ON_TRUTHS: dict[str, Callable[..., Any]] = {"not": operator.not_, "and": min, "or": max}
+_ON_TRUTHS: dict[str, Callable[..., float | None]] = {"not": operator.not_, "and": min, "or": max}
 
 
-def is_float(type_: Any) -> bool:
+def is_float(type_: ValueType) -> bool:
     return bool(jnp.issubdtype(type_.dtype, jnp.floating))
 
 
@@ -47,17 +48,17 @@ class Builder:
     """
 
     def __init__(self) -> None:
-        self.types: list[Any] = []
+        self.types: list[ValueType] = []
         self.loops: list[tuple[Loop, ...]] = []
         self.open: tuple[Loop, ...] = ()
         self.bodies: list[list[Node]] = [[]]
         self.makers: dict[int, Node] = {}
-        self.constants: dict[int, Any] = {}
+        self.constants: dict[int, ArrayLike] = {}
         self.numbers: dict[int, float] = {}
-        self.seen: dict[Any, Any] = {}
+        self.seen: dict[Hashable, Any] = {}
         self.keyed, self.noisy, self.varying, self.unshared = (set[int]() for _ in range(4))
 
-    def new(self, type_: Any, loops: tuple[Loop, ...] = ()) -> int:
+    def new(self, type_: ValueType, loops: tuple[Loop, ...] = ()) -> int:
         self.types.append(type_)
         self.loops.append(loops)
         return len(self.types) - 1
@@ -65,7 +66,7 @@ class Builder:
     def is_fixed(self, value: int) -> bool:
         return not any(value in marked for marked in (self.keyed, self.noisy, self.varying))
 
-    def constant(self, value: Any, type_: Any) -> int:
+    def constant(self, value: ArrayLike, type_: ValueType) -> int:
         is_number = not isinstance(value, jax.Array) and np.size(value) == 1
         name = (np.asarray(value).item(), type_) if is_number else id(value)
         if name not in self.seen:
@@ -85,7 +86,7 @@ class Builder:
             self.constants[place] = self.numbers[place] = float(number)
         return self.seen[name]
 
-    def full(self, type_: Any, number: float) -> int:
+    def full(self, type_: ValueType, number: float) -> int:
         if (name := ("full", type_.shape, type_.dtype, number)) not in self.seen:
             fill = partial(jnp.full, type_.shape, number, type_.dtype)
             (self.seen[name],) = self.emit("broadcast_in_dim", lambda: [fill()], [], [type_], "")
@@ -95,9 +96,9 @@ class Builder:
     def emit(
         self,
         kind: str,
-        function: Callable[..., Any],
+        function: Callable[..., Sequence[Array]],
         inputs: Sequence[int],
-        types: Iterable[Any],
+        types: Iterable[ValueType],
         scope: str,
         steps: Iterable[str] = (),
         depth: int | None = None,
@@ -151,7 +152,7 @@ class Builder:
             self.seen[name] = outputs
         return outputs
 
-    def _number(self, kind: str, inputs: Sequence[int], type_: Any) -> float | None:
+    def _number(self, kind: str, inputs: Sequence[int], type_: ValueType) -> float | None:
         known = [self.numbers.get(each) for each in inputs]
         rule = (_ON_TRUTHS.get(kind) if type_.dtype == bool else None) or _ON_NUMBERS.get(kind)
         if rule is None or None in known or (number := rule(*known)) is None:

@@ -1,11 +1,13 @@
 """Equinox modules, which take one example at a time. This file is imported only for them."""
 
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 from jax import Array
+from jax.tree_util import KeyPath
 
+from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
 from dropreg.models.marks import site_scope
 
@@ -17,41 +19,60 @@ class _NamedDropout(eqx.nn.Dropout):
         super().__init__(p, inference)
         self.name = name
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+    def __call__(self, *args: object, **kwargs: object) -> Array:
         with site_scope(self.name):
             return super().__call__(*args, **kwargs)
 
 
-def _has_modes(node: Any) -> bool:
+def _has_modes(node: object) -> bool:
     return isinstance(node, eqx.nn.Dropout | eqx.nn.BatchNorm | eqx.nn.SpectralNorm)
 
 
 class EquinoxModel(Adapter):
     """A model with a `state`, as for batch norm, is called as `model(x, state, key=key)`."""
 
-    def __init__(self, model: eqx.Module, state: Any, select: Any) -> None:
+    def __init__(
+        self,
+        model: eqx.Module,
+        state: eqx.nn.State | None,
+        select: Callable[[PyTree], Array] | None,
+    ) -> None:
         self._select = select or (lambda output: output)
         self._stateful = state is not None
         self._arrays, self._rest = eqx.partition(
             (model, state) if self._stateful else model, eqx.is_array
         )
 
-    def arrays(self) -> Any:
+    def arrays(self) -> PyTree:
         arrays, self._arrays = self._arrays, None
         return arrays
 
-    def trainable(self, variables: Any) -> list[bool]:
+    def trainable(self, variables: PyTree) -> list[bool]:
         model, *state = variables if self._stateful else [variables]
         return [True] * len(jax.tree.leaves(model)) + [False] * len(jax.tree.leaves(state))
 
-    def _run(self, prepare: Any, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
+    def _run(
+        self,
+        prepare: Callable[[eqx.Module], eqx.Module],
+        variables: PyTree,
+        inputs: tuple[PyTree, ...],
+        key: Array,
+        options: dict[str, object],
+    ) -> Array:
         whole = eqx.combine(variables, self._rest)
         model, *state = whole if self._stateful else [whole]
         output = prepare(model)(*jax.tree.map(lambda x: x[0], inputs), *state, key=key, **options)
         return jax.tree.map(lambda z: z[None], self._select(output[0] if state else output))
 
-    def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
-        def switch(path: Any, node: Any) -> Any:
+    def apply(
+        self,
+        mode: Mode,
+        variables: PyTree,
+        inputs: tuple[PyTree, ...],
+        key: Array,
+        options: dict[str, object],
+    ) -> Array:
+        def switch(path: KeyPath, node: eqx.Module) -> object:
             if isinstance(node, eqx.nn.Dropout):
                 name = jax.tree_util.keystr(path, simple=True, separator=".")
                 return _NamedDropout(
@@ -65,7 +86,9 @@ class EquinoxModel(Adapter):
 
         return self._run(prepare, variables, inputs, key, options)
 
-    def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
+    def reference(
+        self, variables: PyTree, inputs: tuple[PyTree, ...], options: dict[str, object]
+    ) -> Array | None:
         def under(key: Array) -> Array:
             return self._run(eqx.nn.inference_mode, variables, inputs, key, options)
 

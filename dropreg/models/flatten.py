@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,11 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from dropreg.core.checks import is_key, is_traced
 from dropreg.models.builder import Builder, same
 from dropreg.models.graph import CARRY, DROP, Graph, Loop, Node, Site, at_step, needed
-from dropreg.models.jaxprs import CALLS, Equation, bodies, scan_layout, within
+from dropreg.models.jaxprs import CALLS, Equation, ValueType, bodies, scan_layout, within
 from dropreg.models.marks import SITE_MARK, UNSHARED, refuse, site_name
 from dropreg.models.repeats import tie_repeats
 from dropreg.models.spellings import Spellings, Use, drop
@@ -43,9 +44,8 @@ class _Flattener:
         self._hidden: dict[int, str] = {}
 
     def inline(self, jaxpr: Any, inputs: Sequence[int], scope: str) -> list[int]:
-        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        known: dict[Any, int] = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable, const in zip(jaxpr.constvars, consts, strict=True):
+        known: dict[core.Var, int] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, const in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             known[variable] = self.builder.constant(const, variable.aval)
 
         def read(atom: Any) -> int:
@@ -88,7 +88,7 @@ class _Flattener:
         self._variates.follow(equation, inputs, outputs)
         return [self._spellings.settle(kind, inputs, outputs[0], scope), *outputs[1:]]
 
-    def _mark(self, name: str, units: int, type_: Any, scope: str) -> int:
+    def _mark(self, name: str, units: int, type_: ValueType, scope: str) -> int:
         builder = self.builder
         noise = builder.new(jax.ShapeDtypeStruct(type_.shape, np.float32), builder.open)
         builder.noisy.add(noise)
@@ -99,7 +99,7 @@ class _Flattener:
         self._spellings.uses[dropped] = Use(draw, "bernoulli", builder.scalar(1))
         return dropped
 
-    def _branches(self, branches: Sequence[Any], inputs: list[int], scope: str) -> list[int]:
+    def _branches(self, branches: Sequence[core.Jaxpr], inputs: list[int], scope: str) -> list[int]:
         """All are computed, as they would be under `vmap`, and one is selected."""
         which, *operands = inputs
         if which in self.builder.numbers:
@@ -157,7 +157,7 @@ class _Flattener:
         nodes, builder.open = builder.bodies.pop(), builder.open[:-1]
         builder.bodies[-1] += carries + nodes
 
-        def leave(place: int, result: int, type_: Any) -> int:
+        def leave(place: int, result: int, type_: ValueType) -> int:
             if place < carried and place + states.start not in changing:
                 return inputs[place + states.start]
             last = partial(at_step, loop.steps[-1])
@@ -168,19 +168,25 @@ class _Flattener:
         return list(map(leave, itertools.count(), results, types))
 
     def _move(
-        self, kind: str, function: Any, value: int, type_: Any, scope: str, depth: int
+        self,
+        kind: str,
+        function: Callable[..., Sequence[Array]],
+        value: int,
+        type_: ValueType,
+        scope: str,
+        depth: int,
     ) -> int:
-        def move(value: int, type_: Any) -> int:
+        def move(value: int, type_: ValueType) -> int:
             return self.builder.emit(kind, function, [value], [type_], scope, depth=depth)[0]
 
         self._variates.move(value, moved := move(value, type_), move)
         return moved
 
-    def _enter(self, value: int, type_: Any, is_state: bool) -> int:
+    def _enter(self, value: int, type_: ValueType, is_state: bool) -> int:
         """What a scan's input is at one step. An array's slices, stacked, are that array."""
         builder, depth = self.builder, len(self.builder.open) - 1
 
-        def enter(value: int, type_: Any) -> int:
+        def enter(value: int, type_: ValueType) -> int:
             (inner,) = builder.emit("index", same, [value], [type_], "", depth=depth)
             builder.loops[inner] = builder.open
             return inner
@@ -265,7 +271,7 @@ def _earlier(reverse: bool, first: Array, later: Array) -> list[Array]:
     return [jnp.concatenate([later[1:], first] if reverse else [first, later[:-1]])]
 
 
-def flatten(jaxpr: Any, num_weights: int) -> Graph:
+def flatten(jaxpr: core.Jaxpr, num_weights: int) -> Graph:
     """`jaxpr` takes the weights, the inputs and last a key, and gives one array."""
     flattener = _Flattener()
     builder = flattener.builder
@@ -304,7 +310,7 @@ def flatten(jaxpr: Any, num_weights: int) -> Graph:
     return Graph(nodes, *parts, sites, output, identity)
 
 
-def _checksum(constant: Any) -> object:
+def _checksum(constant: ArrayLike) -> object:
     """Of a constant's contents, which a printed jaxpr leaves out."""
     if is_traced(constant) or is_key(jax.typeof(constant)):
         return object()

@@ -1,21 +1,29 @@
 """The ways in for PyTorch, Keras and Equinox. Each framework is imported on first use."""
 
 import importlib.util
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from jax import Array
 
 from dropreg.core.activations import ActivationLike
+from dropreg.core.aliases import PyTree
 from dropreg.core.losses import LossLike
 from dropreg.core.objective import Objective
 from dropreg.models.adapters import Forward, frozen
-from dropreg.models.foreign import check_way_in
+from dropreg.models.foreign import Adapter, check_way_in
 from dropreg.models.net import DropoutNet
+
+if TYPE_CHECKING:
+    import equinox as eqx
+    import keras
+    import torch
 
 
 def _net(
-    adapter: Any,
-    options: Any,
-    activation: Any,
+    adapter: Adapter,
+    options: Mapping[str, object],
+    activation: ActivationLike | None,
     loss: LossLike,
     loss_takes: str | None,
     may_mix: bool = True,
@@ -26,13 +34,13 @@ def _net(
 
 
 def from_torch(
-    module: Any,
+    module: "torch.nn.Module",
     *,
     loss: LossLike,
     activation: ActivationLike | None = None,
     loss_takes: str | None = None,
-    output: Callable[[Any], Any] | None = None,
-    **options: Any,
+    output: "Callable[[PyTree], torch.Tensor] | None" = None,
+    **options: object,
 ) -> DropoutNet:
     """Makes a PyTorch module measurable, with dropout on and norms frozen. It is not changed.
 
@@ -64,13 +72,13 @@ def from_torch(
 
 
 def from_keras(
-    model: Any,
+    model: "keras.Layer",
     *,
     loss: LossLike,
     activation: ActivationLike | None = None,
     loss_takes: str | None = None,
-    output: Callable[[Any], Any] | None = None,
-    **options: Any,
+    output: Callable[[PyTree], Array] | None = None,
+    **options: object,
 ) -> DropoutNet:
     """Makes a Keras 3 model measurable, with dropout on and norms frozen. It is not changed.
 
@@ -100,14 +108,14 @@ def from_keras(
 
 
 def from_equinox(
-    model: Any,
-    state: Any = None,
+    model: "eqx.Module",
+    state: "eqx.nn.State | None" = None,
     *,
     loss: LossLike,
     activation: ActivationLike | None = None,
     loss_takes: str | None = None,
-    output: Callable[[Any], Any] | None = None,
-    **options: Any,
+    output: Callable[[PyTree], Array] | None = None,
+    **options: object,
 ) -> DropoutNet:
     """Makes an Equinox module measurable, with dropout on and norms frozen. It is not changed.
 

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from dropreg.models.jaxprs import ValueType
+
 # The operation that multiplies units by a site's ξ.
 DROP = "dropout"
 # The operation that chooses between a word or layer and its replacement, by whether ξ is 0.
@@ -129,7 +131,7 @@ class Graph:
     def __init__(
         self,
         nodes: list[Node],
-        types: list[jax.ShapeDtypeStruct],
+        types: list[ValueType],
         loops: list[tuple[Loop, ...]],
         constants: dict[int, Any],
         weights: list[int],
@@ -195,7 +197,7 @@ class Graph:
 
     def run(
         self,
-        known: Mapping[int, Any],
+        known: Mapping[int, Array],
         wanted: Sequence[int],
         shifts: Mapping[int, Array] | None = None,
     ) -> list[Array]:
@@ -207,7 +209,7 @@ class Graph:
     def _execute(
         self,
         nodes: list[Node],
-        values: dict[int, Any],
+        values: dict[int, Array],
         shifts: Mapping[int, Array],
         wanted: set[int],
         depth: int,
@@ -230,7 +232,7 @@ class Graph:
         self,
         loop: Loop,
         nodes: list[Node],
-        values: dict[int, Any],
+        values: dict[int, Array],
         shifts: Mapping[int, Array],
         wanted: set[int],
         depth: int,
@@ -244,7 +246,9 @@ class Graph:
             if value in values and loop in self.loops[value]
         }
 
-        def step(state: list[Array], slices: Any) -> tuple[list[Array], dict[int, Array]]:
+        def step(
+            state: list[Array], slices: tuple[dict[int, Array], dict[int, Array]]
+        ) -> tuple[list[Array], dict[int, Array]]:
             inner = values | slices[0]
             inner.update(zip((node.outputs[0] for node in carries), state, strict=True))
             nexts = [node.inputs[1] for node in carries]

@@ -1,7 +1,6 @@
 """The layer that dropout acts on."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,8 +35,8 @@ class Head:
     [[3.5]]
     """
 
-    kernel: Any
-    bias: Any = None
+    kernel: ArrayLike
+    bias: ArrayLike | None = None
     activation: ActivationLike = dataclasses.field(default="identity", metadata={"static": True})
     loss: LossLike = dataclasses.field(default="squared", metadata={"static": True})
     loss_takes: str | None = dataclasses.field(default=None, metadata={"static": True})
@@ -59,7 +58,7 @@ class Head:
         """The mean loss without dropout. Add the penalty to get the expected loss with it."""
         return self.bind(x).clean_loss(y, weights)
 
-    def bind(self, x: Any) -> Bound:
+    def bind(self, x: ArrayLike) -> Bound:
         """In float64 if JAX allows it and the inputs or the kernel have it; else in float32."""
         kernel = as_real_array("kernel", self.kernel)
         if kernel.ndim != 2 or kernel.size == 0:

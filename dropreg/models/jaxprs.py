@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 from jax.extend import core
 
 # A `JaxprEqn`, whose types JAX leaves abstract.
 Equation = Any
+type ValueType = jax.core.ShapedArray | jax.ShapeDtypeStruct
 
 # Each of these only runs its body.
 CALLS = {"jit", "remat2", "closed_call", "core_call", "eval_jaxpr"}
 
 
-def bodies(equation: Equation) -> list[Any]:
+def bodies(equation: Equation) -> list[core.Jaxpr]:
     return list(core.jaxprs_in_params(equation.params))
 
 
@@ -37,7 +39,7 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
     """How many of a scan's inputs are the same at every step, and how many then are its state."""
     body = equation.params["jaxpr"]
 
-    def whole(outer: Any, inner: Any) -> int:
+    def whole(outer: Sequence[Any], inner: Sequence[ValueType]) -> int:
         return sum(a.aval.ndim == b.ndim for a, b in zip(outer, inner, strict=True))
 
     carried = whole(equation.outvars, body.out_avals)

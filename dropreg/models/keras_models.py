@@ -1,23 +1,25 @@
 """Keras 3 models on JAX. This file is imported only for them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import keras
 import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import NO_RATE, Adapter, Mode, same_states
 from dropreg.models.marks import site_scope
 
 _SQUASHING = {keras.activations.softmax: "softmax", keras.activations.sigmoid: "sigmoid"}
+# A layer, one of its fields, and the value to give that.
+type _Change = tuple[keras.Layer, str, object]
 
 
 @contextlib.contextmanager
-def _patched(changes: list[tuple[Any, str, Any]]) -> Iterator[None]:
+def _patched(changes: list[_Change]) -> Iterator[None]:
     """Keras cannot copy every model, so its layers are changed for one call, and then put back."""
     with contextlib.ExitStack() as stack:
         for layer, name, value in changes:
@@ -42,7 +44,9 @@ def _last_layer(model: keras.Layer) -> keras.Layer:
     return _last_layer(outputs[0]._keras_history.operation) if len(outputs) == 1 else model
 
 
-def _call(call: Any, name: str, frozen: bool, *args: Any, **kwargs: Any) -> Any:
+def _call(
+    call: Callable[..., PyTree], name: str, frozen: bool, *args: object, **kwargs: object
+) -> PyTree:
     with site_scope(name):
         return call(*args, **kwargs | ({"training": False} if frozen else {}))
 
@@ -50,7 +54,9 @@ def _call(call: Any, name: str, frozen: bool, *args: Any, **kwargs: Any) -> Any:
 class KerasModel(Adapter):
     """With `wants_logits`, a last softmax or sigmoid is left out, and named in `activation`."""
 
-    def __init__(self, model: keras.Layer, select: Any, wants_logits: bool) -> None:
+    def __init__(
+        self, model: keras.Layer, select: Callable[[PyTree], Array] | None, wants_logits: bool
+    ) -> None:
         if keras.backend.backend() != "jax":
             raise ValueError(
                 "from_keras needs Keras on JAX; set KERAS_BACKEND=jax before importing it"
@@ -67,7 +73,7 @@ class KerasModel(Adapter):
         self._variables = [each for each in model.variables if id(each) not in self._seeds]
 
         last = _last_layer(model)
-        self.activation, self._unsquashed = None, list[tuple[Any, str, Any]]()
+        self.activation, self._unsquashed = None, list[_Change]()
         if wants_logits and select is None and isinstance(last, keras.layers.Softmax):
             self.activation, self._unsquashed = "softmax", [(last, "call", lambda x, **_: x)]
         elif wants_logits and select is None and getattr(last, "activation", None) in _SQUASHING:
@@ -78,10 +84,17 @@ class KerasModel(Adapter):
         """Copies, since training in Keras gives the memory of its arrays away."""
         return [jax.numpy.array(each.value) for each in self._variables]
 
-    def trainable(self, variables: Any) -> list[bool]:
+    def trainable(self, variables: PyTree) -> list[bool]:
         return [each.trainable for each in self._variables]
 
-    def _run(self, variables: Any, inputs: Any, key: Array, changes: Any, **options: Any) -> Any:
+    def _run(
+        self,
+        variables: PyTree,
+        inputs: tuple[PyTree, ...],
+        key: Array,
+        changes: list[_Change],
+        **options: object,
+    ) -> Array:
         values = dict(zip(map(id, self._variables), variables, strict=True))
         for seed, first in self._seeds.items():
             values[seed] = jax.random.key_data(jax.random.fold_in(key, first))
@@ -93,8 +106,15 @@ class KerasModel(Adapter):
             )
         return self._select(output)
 
-    def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
-        changes: list[tuple[Any, str, Any]] = []
+    def apply(
+        self,
+        mode: Mode,
+        variables: PyTree,
+        inputs: tuple[PyTree, ...],
+        key: Array,
+        options: dict[str, object],
+    ) -> Array:
+        changes: list[_Change] = []
         for name, layer in self._layers.values():
             frozen = isinstance(
                 layer, keras.layers.BatchNormalization | keras.layers.SpectralNormalization
@@ -104,6 +124,8 @@ class KerasModel(Adapter):
                 changes.append((layer, "rate", layer.rate or NO_RATE))
         return self._run(variables, inputs, key, changes, **{"training": True} | options)
 
-    def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
+    def reference(
+        self, variables: PyTree, inputs: tuple[PyTree, ...], options: dict[str, object]
+    ) -> np.ndarray:
         options = options | {"training": False}
         return np.asarray(self._run(variables, inputs, jax.random.key(0), [], **options))

@@ -1,6 +1,6 @@
 """LayerDrop that a model decides in Python, as in `if torch.rand([]) < rate: continue`."""
 
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 ON_THE_HOST = (
     "cannot measure the model's randomness: it draws numbers on the host. The only such draw that "
@@ -19,12 +19,12 @@ class Coins:
 
     def __init__(self, skips: bool) -> None:
         self.skips, self.rate, self.any = skips, 0.0, False
-        self.depth, self.others = 0, list[Any]()
+        self.depth, self.others = 0, list[object]()
 
     def toss(self) -> "_Toss":
         return _Toss(self)
 
-    def note(self, operation: Any) -> None:
+    def note(self, operation: object) -> None:
         if not self.depth:
             self.others.append(operation)
 
@@ -54,7 +54,7 @@ class _Toss:
 
     __le__, __gt__ = __lt__, __ge__
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise ValueError(ON_THE_HOST)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __float__ = __getattr__ = _refuse

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.numerics import jacobian, matmul
 from dropreg.models import structure
 from dropreg.models.graph import Site
@@ -22,7 +23,7 @@ from dropreg.models.runner import MAX_JACOBIAN, Runner
 class Linear(MaskedModel):
     """A kernel, (d, k, *positions), and a bias. Loading gives the (n, d) units that drop."""
 
-    kernel: Any
+    kernel: Array | np.ndarray
     bias: Any = None
     shortest_run = 64
 
@@ -49,14 +50,14 @@ class Linear(MaskedModel):
     def held(self, run_length: int = 0) -> int:
         return self.num_logits
 
-    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+    def load(self, x: PyTree, run_length: int = 0) -> tuple[Array, Array]:
         x = jnp.asarray(x, self.dtype)
         return x, matmul(x, self.kernel) + self.bias.reshape(1, -1)
 
     def lay_out(self, site: Site, values: Array) -> Array:
         return values.mT
 
-    def change(self, loaded: Any, clean: Array, noises: Sequence[Array]) -> Array:
+    def change(self, loaded: Array, clean: Array, noises: Sequence[Array]) -> Array:
         (noise,), kernel = noises, self.kernel.T[None]
         if kernel.shape[1] > noise.shape[2]:
             return matmul(kernel, loaded[:, :, None] * noise)
@@ -85,7 +86,7 @@ class Connections(Linear):
     def held(self, run_length: int = 0) -> int:
         return len(self.kernel)
 
-    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+    def load(self, x: PyTree, run_length: int = 0) -> tuple[Array, Array]:
         return super().load(jnp.repeat(x, self.kernel.shape[1], 1))
 
 
@@ -116,7 +117,7 @@ class _LastLayers(Linear):
     def held(self, run_length: int = 0) -> int:
         return self.num_logits + len(self.kernel) * bool(structure.connecting(self.network.graph))
 
-    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+    def load(self, x: PyTree, run_length: int = 0) -> tuple[Array, Array]:
         network: Runner = self.network
         graph = network.graph
         (dropped,), product = structure.drops(graph)[0].outputs, structure.connecting(graph)

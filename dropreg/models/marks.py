@@ -2,7 +2,7 @@
 
 import re
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 from jax import Array
@@ -14,7 +14,7 @@ _SITE = re.compile(r".*site<(.*?)>(.*)")
 _LIBRARY = re.compile(r"->|::|^eqx\.")
 
 
-def site_scope(name: str) -> AbstractContextManager[Any]:
+def site_scope(name: str) -> AbstractContextManager[None]:
     """Names the masks that are drawn inside it. Scopes further in add to the name."""
     return jax.named_scope(f"site<{name}>")
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import map_rows
 from dropreg.core.checks import is_traced, poison
 from dropreg.core.devices import block_entries
@@ -55,7 +57,7 @@ class MaskedModel:
     def longest_run(self) -> int:
         raise NotImplementedError
 
-    def own_keeps(self) -> list[Any]:
+    def own_keeps(self) -> list[float | Array]:
         """For each site, a number or an array of its shape."""
         return [site.keep for site in self.sites]
 
@@ -71,7 +73,7 @@ class MaskedModel:
         """The entries that `load` makes for each example."""
         raise NotImplementedError
 
-    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+    def load(self, x: PyTree, run_length: int = 0) -> tuple[PyTree, Array]:
         """For some examples, all that masks do not change, and the logits without dropout."""
         raise NotImplementedError
 
@@ -79,7 +81,7 @@ class MaskedModel:
         """From (examples, samples, site's entries) to the layout that `change` is fastest on."""
         raise NotImplementedError
 
-    def change(self, loaded: Any, clean: Array, noises: Sequence[Array]) -> Array:
+    def change(self, loaded: PyTree, clean: Array, noises: Sequence[Array]) -> Array:
         """The logits less `clean`, given each site's ξ − 1. One example's noise can serve all."""
         raise NotImplementedError
 
@@ -102,7 +104,7 @@ class MaskedModel:
         """In the masks."""
         return True
 
-    def mixes_examples(self, x: Any) -> Array:
+    def mixes_examples(self, x: PyTree) -> Array:
         """Whether an example's output changes with its neighbours, which no route allows for."""
         return jnp.array(False)
 
@@ -149,19 +151,19 @@ class Bound(NamedTuple):
     """A user's model, checked against its inputs."""
 
     model: MaskedModel
-    x: Any
+    x: PyTree
     objective: Objective
 
     @property
     def rows(self) -> int:
         return len(jax.tree.leaves(self.x)[0])
 
-    def targets(self, y: Any, weights: Any) -> Targets:
+    def targets(self, y: ArrayLike, weights: ArrayLike | None) -> Targets:
         outputs, *positions = self.model.logit_shape
         shape = self.rows, *positions, outputs
         return check_targets(self.objective, y, shape, self.model.dtype, weights)
 
-    def clean_loss(self, y: Any, weights: Any) -> Array:
+    def clean_loss(self, y: ArrayLike, weights: ArrayLike | None) -> Array:
         objective, y, weights = self.targets(y, weights)
         return unmixed(*_clean_loss(objective, self.model, self.x, y, weights))
 
@@ -174,9 +176,9 @@ def unmixed(result: Array, mixes: Array) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _clean_loss(
-    objective: Objective, model: MaskedModel, x: Any, y: Array, weights: Array
+    objective: Objective, model: MaskedModel, x: PyTree, y: Array, weights: Array
 ) -> tuple[Array, Array]:
-    def losses(x: Any, y: Array, weights: Array) -> Array:
+    def losses(x: PyTree, y: Array, weights: Array) -> Array:
         return weighted_total(objective.value(model.load(x)[1], y), weights)
 
     mixes = model.mixes_examples(x)

@@ -4,15 +4,17 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
 from dropreg.core.activations import ActivationLike
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import map_rows
 from dropreg.core.checks import as_array, is_traced, poison, would_wrap
 from dropreg.core.devices import block_entries
@@ -43,7 +45,7 @@ class DropoutSite(NamedTuple):
 class DropoutNet:
     """A model from any framework, as a pytree that can stand for a `Head`."""
 
-    variables: Any
+    variables: PyTree
     forward: Forward = dataclasses.field(metadata={"static": True})
     activation: ActivationLike | None = dataclasses.field(metadata={"static": True})
     loss: LossLike = dataclasses.field(metadata={"static": True})
@@ -53,13 +55,13 @@ class DropoutNet:
         return f"<DropoutNet: loss {self.loss!r}>"
 
     @property
-    def parameters(self) -> Any:
+    def parameters(self) -> PyTree:
         """The variables that the model's framework would train, with None in place of the rest."""
         leaves, structure = jax.tree.flatten(self.variables)
         parts = zip(leaves, self.forward.trainable(self.variables), strict=True)
         return jax.tree.unflatten(structure, [leaf if on else None for leaf, on in parts])
 
-    def with_variables(self, variables: Any) -> "DropoutNet":
+    def with_variables(self, variables: PyTree) -> "DropoutNet":
         """The same model with other arrays, as in each step of training. It is not traced again.
 
         It takes all of `variables`, or all of `parameters`, under the same names.
@@ -75,13 +77,13 @@ class DropoutNet:
                 + " and ".join(f"{text} {names[:4]}" for text, names in faults.items() if names)
             )
 
-        def chosen(path: Any, leaf: Any) -> Any:
+        def chosen(path: KeyPath, leaf: Array | np.ndarray) -> Array | np.ndarray:
             new = given.get(name_of(path), leaf)
             return as_array("variables", new) if hasattr(new, "requires_grad") else new
 
         return dataclasses.replace(self, variables=jax.tree.map_with_path(chosen, self.variables))
 
-    def shared_sites(self, x: Any) -> tuple[int, ...]:
+    def shared_sites(self, x: PyTree) -> tuple[int, ...]:
         """The places of the sites at which the model draws one mask for a whole batch."""
         if not self.forward.may_mix:
             return ()
@@ -92,7 +94,7 @@ class DropoutNet:
             return ()
         return tuple(at for at, site in enumerate(one) if site.size == more[at].size)
 
-    def sites(self, x: Any) -> dict[str, DropoutSite]:
+    def sites(self, x: PyTree) -> dict[str, DropoutSite]:
         """The dropout sites that inputs like `x` pass through, by name, in order."""
         graph = trace(self.forward, self.variables, check_examples(x), 1)
         runner = Runner(jax.tree.leaves(self.variables), graph)
@@ -100,7 +102,7 @@ class DropoutNet:
         return {site.name: DropoutSite(keeps[site.name], site.shape) for site in runner.named_sites}
 
     def logits(
-        self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
     ) -> Array:
         """The model's outputs, before `activation`.
 
@@ -113,23 +115,25 @@ class DropoutNet:
         return self._outputs(x, masks, keep, activated=False)
 
     def __call__(
-        self, x: Any, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
     ) -> Array:
         """The outputs after `activation`. Arguments are those of `logits`."""
         return self._outputs(x, masks, keep, activated=True)
 
-    def _outputs(self, x: Any, masks: Any, keep: Keep, activated: bool) -> Array:
+    def _outputs(
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None, keep: Keep, activated: bool
+    ) -> Array:
         runner, x, objective = bound = self.bind(x)
         given = check_masks(runner.sites, masks or {}, bound.rows, samples=False)
         laws = runner.laws(keep, "bernoulli") if given else ()
         laws = only(runner.sites, laws, np.isin(range(len(runner.named_sites)), list(given)))
         return unmixed(*_outputs(objective if activated else None, runner, x, given, laws))
 
-    def clean_loss(self, x: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
+    def clean_loss(self, x: PyTree, y: ArrayLike, *, weights: ArrayLike | None = None) -> Array:
         """The mean loss without dropout. Add the penalty to get the expected loss with it."""
         return self.bind(x).clean_loss(y, weights)
 
-    def bind(self, x: Any) -> Bound:
+    def bind(self, x: PyTree) -> Bound:
         x = self._without_wrapping(check_examples(x))
         leaves, graph = jax.tree.leaves(x), trace(self.forward, self.variables, x, 1)
         runner = Runner(jax.tree.leaves(self.variables), graph)
@@ -148,7 +152,7 @@ class DropoutNet:
             runner = dataclasses.replace(runner, batch=trace(self.forward, self.variables, x, rows))
         return Bound(runner, leaves, objective)
 
-    def check_labels(self, x: Any, y: Any) -> None:
+    def check_labels(self, x: PyTree, y: ArrayLike) -> None:
         """Hugging Face shifts a language model's labels inside its own loss, which is not used."""
         if not getattr(self.forward.model, "predicts_next", False) or is_traced(y):
             return
@@ -163,7 +167,7 @@ class DropoutNet:
                     stacklevel=5,
                 )
 
-    def _check_logits(self, runner: Runner, x: tuple[Any, ...]) -> None:
+    def _check_logits(self, runner: Runner, x: tuple[PyTree, ...]) -> None:
         """Against the framework's own, the first time that there are values to do it with."""
         if any(map(is_traced, jax.tree.leaves((self.variables, x)))):
             return
@@ -185,7 +189,7 @@ class DropoutNet:
             )
         self.forward.checked.rows = len(theirs)
 
-    def _without_wrapping(self, x: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _without_wrapping(self, x: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         leaves, structure = jax.tree.flatten(x)
         for index in np.flatnonzero([would_wrap(leaf) for leaf in leaves]):
             graph = trace(self.forward, self.variables, x, 1)
@@ -199,14 +203,14 @@ class DropoutNet:
 
 
 def from_flax(
-    model: Any,
-    variables: Any = None,
+    model: Callable[..., PyTree],
+    variables: PyTree = None,
     *,
     loss: LossLike,
     activation: ActivationLike | None = None,
     loss_takes: str | None = None,
-    output: Callable[[Any], Array] | None = None,
-    **options: Any,
+    output: Callable[[PyTree], Array] | None = None,
+    **options: object,
 ) -> DropoutNet:
     """Makes a model measurable, with its dropout on and its batch norm frozen. It is not changed.
 
@@ -241,7 +245,7 @@ def from_flax(
     return DropoutNet(variables, forward, activation, loss, loss_takes)
 
 
-def check_examples(x: Any) -> tuple[Any, ...]:
+def check_examples(x: PyTree) -> tuple[PyTree, ...]:
     """The model's positional arguments: arrays, or dicts of them, with a row for each example."""
     # A named tuple, such as a graph, is one argument. A tokenizer's mapping is not a dict.
     arguments = x if type(x) is tuple else (x,)

@@ -10,18 +10,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import same_states
 from dropreg.models.marks import unshared
 from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
 
 _LAYERS = Layers(nnx.Dropout, nnx.MultiHeadAttention, (nnx.BatchNorm, nnx.SpectralNorm))
+# The model's structure, and for each random stream the first that is in the same state.
+type _Static = tuple[nnx.GraphDef, tuple[int, ...]]
 
 
-def _take_over(forced: bool, module: Any, name: str, keys: Iterator[Array]) -> None:
+def _take_over(forced: bool, module: nnx.Module, name: str, keys: Iterator[Array]) -> None:
     """NNX has no interceptors, so our copy of a module gets a subclass."""
     original: Any = type(module)
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nnx.Module, *args: object, **kwargs: object) -> PyTree:
         lacks_key = vars(self).get("rngs") is None and kwargs.get("rngs") is None
         if _LAYERS.draws(self) and lacks_key:
             kwargs["rngs"] = nnx.Rngs(unshared(next(keys)))
@@ -34,7 +37,7 @@ def _take_over(forced: bool, module: Any, name: str, keys: Iterator[Array]) -> N
     )
 
 
-def _streams(model: nnx.Module) -> list[Any]:
+def _streams(model: nnx.Module) -> list[nnx.RngStream]:
     return [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.RngStream)]
 
 
@@ -47,7 +50,14 @@ def _rekey(model: nnx.Module, firsts: tuple[int, ...], keys: Iterator[Array]) ->
         stream.count.set_value(jnp.zeros_like(stream.count[...]))
 
 
-def apply(forced: bool, static: Any, state: Any, inputs: Any, key: Array, options: Any) -> Any:
+def apply(
+    forced: bool,
+    static: _Static,
+    state: nnx.State,
+    inputs: tuple[PyTree, ...],
+    key: Array,
+    options: dict[str, Any],
+) -> PyTree:
     graphdef, firsts = static
     model = nnx.merge(graphdef, state)
     keys = (jax.random.fold_in(key, index) for index in itertools.count())
@@ -72,13 +82,13 @@ def apply(forced: bool, static: Any, state: Any, inputs: Any, key: Array, option
     return call_with(TRAINING, model, call, inputs, options)
 
 
-def split(model: nnx.Module) -> tuple[Any, Any]:
+def split(model: nnx.Module) -> tuple[_Static, nnx.State]:
     """What is static, which includes the streams that are in the same state, and the arrays."""
     states = [(jax.random.key_data(each.key[...]), each.count[...]) for each in _streams(model)]
     graphdef, state = nnx.split(model)
     return (graphdef, tuple(same_states(states))), state
 
 
-def trainable(state: Any) -> list[bool]:
+def trainable(state: nnx.State) -> list[bool]:
     parts = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return [isinstance(part, nnx.Param) for part in parts for _ in jax.tree.leaves(part)]

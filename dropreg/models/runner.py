@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
 from dropreg.core.noise import alpha_gain
@@ -67,7 +68,7 @@ class Runner(MaskedModel):
     def work(self) -> int:
         return self.graph.work + _WORK_FOR_A_LOGIT * self.num_logits
 
-    def own_keeps(self) -> list[Any]:
+    def own_keeps(self) -> list[float | Array]:
         graph = self.graph
 
         def own(site: Site, rate: int) -> Array:
@@ -94,7 +95,7 @@ class Runner(MaskedModel):
         tables = sum(graph.size(value) * graph.sites[site].size for value, site in tabulated)
         return self.num_logits + sum(map(graph.size, graph.frontier)) + tables
 
-    def load(self, x: Any, run_length: int = 0) -> tuple[Any, Array]:
+    def load(self, x: list[Array], run_length: int = 0) -> tuple[Loaded, Array]:
         tabulated = links.tabulable(self.graph, run_length)
 
         def table(frontier: list[Array], value: int, site: int) -> tuple[Array, Array]:
@@ -116,7 +117,7 @@ class Runner(MaskedModel):
     def lay_out(self, site: Site, values: Array) -> Array:
         return values.reshape(*values.shape[:2], *site.shape)
 
-    def change(self, loaded: Any, clean: Array, noises: Sequence[Array]) -> Array:
+    def change(self, loaded: Loaded, clean: Array, noises: Sequence[Array]) -> Array:
         def one(loaded: Loaded, noises: list[Array]) -> Array:
             known = self.known(loaded.frontier, [1 + noise for noise in noises])
             for value, (start, response) in loaded.tables.items():
@@ -138,7 +139,7 @@ class Runner(MaskedModel):
     def has_gradient(self) -> bool:
         return not any(node.kind in ("while", "pure_callback") for node in self.graph.noisy_nodes)
 
-    def mixes_examples(self, x: Any) -> Array:
+    def mixes_examples(self, x: list[Array]) -> Array:
         if (batch := self.batch) is None:
             return jnp.array(False)
         runner = Runner(self.weights, batch)
@@ -198,7 +199,9 @@ class Runner(MaskedModel):
             (values,) = self.graph.run(known, drop.inputs[1:])
         return jnp.broadcast_to(values, self.graph.types[drop.outputs[0]].shape)
 
-    def map_examples(self, function: Callable[..., Any], *arrays: Any, entries: int = 0) -> Any:
+    def map_examples[Result](
+        self, function: Callable[..., Result], *arrays: PyTree, entries: int = 0
+    ) -> Result:
         """`function` of each row, in blocks. It runs the network, and may need `entries`."""
         size = block_entries() // max(entries, self.graph.widest(self.graph.nodes))
         return map_rows(jax.vmap(function), *arrays, size=size)

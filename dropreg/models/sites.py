@@ -6,12 +6,14 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from dropreg.core.checks import as_real_array, check_keep, check_name, is_traced
 from dropreg.core.noise import LAWS, Bernoulli, Law
@@ -77,9 +79,9 @@ def places(sites: Sequence[Site]) -> list[np.ndarray]:
     return [np.array(list(group)) for _, group in groups]
 
 
-def select_sites(keep: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def select_sites(keep: Mapping[str, ArrayLike], names: list[str]) -> dict[str, ArrayLike]:
     """Each key names a site, a module of sites or a numbered series; the longer key wins."""
-    selected: dict[str, Any] = {}
+    selected: dict[str, ArrayLike] = {}
     for key in sorted(keep, key=lambda key: len(str(key))):
         start = re.escape(str(key))
         group = [name for name in names if re.match(start + "($|[/#.])", name)]
@@ -90,7 +92,7 @@ def select_sites(keep: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     return selected
 
 
-def for_all(names: list[str], keep: Any) -> dict[str, Any]:
+def for_all(names: list[str], keep: ArrayLike) -> dict[str, ArrayLike]:
     """One keep for several sites. An array could mean one for each of them, or for each unit."""
     if len(names) > 1 and check_keep(keep).ndim:
         raise ValueError(
@@ -100,10 +102,12 @@ def for_all(names: list[str], keep: Any) -> dict[str, Any]:
     return dict.fromkeys(names, keep)
 
 
-def named_keeps(sites: Sequence[Site], own: Sequence[Any]) -> dict[str, Any]:
+def named_keeps(
+    sites: Sequence[Site], own: Sequence[float | Array]
+) -> dict[str, float | Array | np.ndarray]:
     """From a keep for each site to one for each name, as a number if its units share it."""
 
-    def part(site: NamedSite) -> Any:
+    def part(site: NamedSite) -> float | Array | np.ndarray:
         keep = own[site.site]
         if isinstance(keep, float):
             return keep
@@ -119,7 +123,11 @@ def named_keeps(sites: Sequence[Site], own: Sequence[Any]) -> dict[str, Any]:
 
 
 def site_laws(
-    sites: Sequence[Site], own: Sequence[Any], keep: Keep, noise: str | None, dtype: Any
+    sites: Sequence[Site],
+    own: Sequence[float | Array],
+    keep: Keep,
+    noise: str | None,
+    dtype: DTypeLike,
 ) -> tuple[Law, ...]:
     """Each site's law, whose keep is a scalar or has the shape of its mask."""
     if noise is not None:
@@ -142,7 +150,7 @@ def site_laws(
     else:
         keeps |= for_all(list(filter(drops, names)) or names, keep)
 
-    def checked(site: NamedSite) -> Any:
+    def checked(site: NamedSite) -> Array | np.ndarray:
         keep = check_keep(keeps[site.name])
         if keep.shape != site.shape[max(len(site.shape) - keep.ndim, 0) :]:
             raise ValueError(
@@ -157,7 +165,7 @@ def site_laws(
         parts = [checked(step) for step in (steps[:1] if alike else steps)]
         xp = jnp if any(map(is_traced, parts)) else np
 
-        def joined(parts: list[Any]) -> Any:
+        def joined(parts: list[Array | np.ndarray]) -> Array | np.ndarray:
             if alike and not parts[0].ndim:
                 return xp.asarray(parts[0], dtype)
             parts = [xp.broadcast_to(xp.asarray(part, dtype), steps[0].shape) for part in parts]
@@ -182,15 +190,15 @@ def only(sites: Sequence[Site], laws: Sequence[Law], on: np.ndarray) -> tuple[La
     def part(law: Law, site: Site, places: np.ndarray) -> Law:
         acts = on[places].reshape(-1, *[1] * len(site.shape[1:]))
         acts = np.broadcast_to(acts, site.shape) if len(places) > 1 else acts.item()
-        numbers: Any = jnp if is_traced(law.keep) else np
+        numbers: ModuleType = jnp if is_traced(law.keep) else np
         return jax.tree.map(partial(numbers.where, acts), law, law.off())
 
     return tuple(map(part, laws, sites, places(sites)))
 
 
 def check_masks(
-    sites: Sequence[Site], masks: Mapping[str, Any], rows: int, samples: bool
-) -> dict[int, Any]:
+    sites: Sequence[Site], masks: Mapping[str, ArrayLike], rows: int, samples: bool
+) -> dict[int, Array | np.ndarray]:
     """By named site's place, masks as (n or 1, *shape), behind any axis of samples."""
     named = name_sites(tuple(sites))
     positions = {site.name: place for place, site in enumerate(named)}

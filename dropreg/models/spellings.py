@@ -5,7 +5,7 @@ import operator
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,8 @@ from jax import Array
 
 from dropreg.core.noise import SELU_FLOOR, alpha_gain
 from dropreg.models.builder import Builder, is_float
-from dropreg.models.graph import DROP, SWITCH
+from dropreg.models.graph import DROP, SWITCH, Node
+from dropreg.models.jaxprs import ValueType
 from dropreg.models.marks import site_name
 from dropreg.models.structure import KERNELS
 from dropreg.models.variates import Draw, Variate, Variates
@@ -49,11 +50,11 @@ def _switch(shape: tuple[int, ...], kept: Array, noise: Array, other: Array) -> 
     return [jnp.broadcast_to(jnp.where(noise != 0, kept, other), shape)]
 
 
-def _complement(chance: Any) -> Any:
+def _complement[Number: (float, Array)](chance: Number) -> Number:
     return 1 - chance
 
 
-def _keep_of_normal(mean: Any, one_deviation_up: Any) -> Any:
+def _keep_of_normal[Number: (float, Array)](mean: Number, one_deviation_up: Number) -> Number:
     return mean**2 / (mean**2 + (one_deviation_up - mean) ** 2)
 
 
@@ -94,7 +95,7 @@ class Spellings:
         return chances if side else [self._builder.compute(_complement, each) for each in chances]
 
     def _emit_drop(
-        self, use: Use, units: int, scale: float, noise: int, type_: Any, scope: str
+        self, use: Use, units: int, scale: float, noise: int, type_: ValueType, scope: str
     ) -> int:
         function = partial(drop, scale, type_.shape)
         (dropped,) = self._builder.emit(DROP, function, (units, noise), [type_], scope)
@@ -261,5 +262,5 @@ class Spellings:
         return next(divided, None)
 
     @staticmethod
-    def _users(value: int, nodes: dict[int, Any]) -> list[Any]:
+    def _users(value: int, nodes: dict[int, Node | None]) -> list[Node]:
         return [node for node in nodes.values() if node and value in node.inputs]

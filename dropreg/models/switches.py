@@ -1,12 +1,13 @@
 """Calling one of Flax's modules in training mode, but with its statistics frozen."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import is_traced
 from dropreg.models.foreign import NO_RATE
 from dropreg.models.marks import site_scope
@@ -29,11 +30,11 @@ class Layers(NamedTuple):
     attention: type
     stateful: tuple[type, ...]
 
-    def draws(self, module: Any) -> bool:
+    def draws(self, module: object) -> bool:
         return isinstance(module, self.dropout | self.attention)
 
 
-def _names_arguments(signature: inspect.Signature, inputs: Mapping[str, Any]) -> bool:
+def _names_arguments(signature: inspect.Signature, inputs: Mapping[str, object]) -> bool:
     kinds = [each.kind for each in signature.parameters.values()]
     return (
         bool(inputs)
@@ -42,12 +43,18 @@ def _names_arguments(signature: inspect.Signature, inputs: Mapping[str, Any]) ->
     )
 
 
-def call_with(switches: Mapping[str, Any], module: Any, call: Any, args: Any, kwargs: Any) -> Any:
+def call_with(
+    switches: Mapping[str, bool],
+    module: object,
+    call: Callable[..., PyTree],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> PyTree:
     """Calls a module with those of the switches set that it has."""
     signature = inspect.signature(call)
     # A mapping of inputs goes by keyword to a model that has no place for it.
     if len(args) == 1 and isinstance(args[0], Mapping) and _names_arguments(signature, args[0]):
-        args, kwargs = (), {**args[0], **kwargs}
+        kwargs, args = {**args[0], **kwargs}, ()
     if not any(name in signature.parameters or hasattr(module, name) for name in switches):
         return call(*args, **kwargs)
     arguments = signature.bind_partial(*args, **kwargs)
@@ -67,8 +74,14 @@ def call_with(switches: Mapping[str, Any], module: Any, call: Any, args: Any, kw
 
 
 def call_layer(
-    layers: Layers, forced: bool, layer: Any, name: str, call: Any, args: Any, kwargs: Any
-) -> Any:
+    layers: Layers,
+    forced: bool,
+    layer: object,
+    name: str,
+    call: Callable[..., PyTree],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> PyTree:
     if isinstance(layer, layers.stateful):
         return call_with(_FROZEN, layer, call, args, kwargs)
     if layers.draws(layer) and vars(layer).get("deterministic") is None:

@@ -6,7 +6,7 @@ import gc
 import pickle
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import NO_RATE, Adapter, Mode
 from dropreg.models.layer_drop import ON_THE_HOST, Coins
 from dropreg.models.marks import site_scope
@@ -32,7 +33,7 @@ torch.backends.mha.set_fastpath_enabled(_fast_attention)
 
 
 _DROPOUTS = {getattr(functional, name) for name in dir(functional) if "dropout" in name}
-_SAMPLERS: dict[Any, Any] = {
+_SAMPLERS: dict[Callable[..., torch.Tensor], Callable[..., Array]] = {
     **dict.fromkeys([torch.rand, torch.rand_like], jax.random.uniform),
     **dict.fromkeys([torch.randn, torch.randn_like], jax.random.normal),
 }
@@ -48,7 +49,7 @@ def _as_array(tensor: torch.Tensor) -> Array:
     return jnp.array(values, jax.dtypes.canonicalize_dtype(values.dtype))
 
 
-def _as_tensor(array: Any) -> torch.Tensor:
+def _as_tensor(array: Array | np.ndarray) -> torch.Tensor:
     """PyTorch indexes with 64-bit integers."""
     tensor = torch.from_numpy(np.array(array))
     return tensor.long() if tensor.dtype == torch.int32 else tensor
@@ -76,7 +77,13 @@ class _Environment(torchax.tensor.Environment):
         for operation, function in overrides.items():
             self.override_op_definition(operation, function)
 
-    def dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def dispatch(
+        self,
+        func: Callable[..., PyTree],
+        types: Sequence[type],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree] | None,
+    ) -> PyTree:
         """What a model draws on the CPU is drawn from the key too."""
         options = kwargs or {}
         if func in (torch.bernoulli, torch.Tensor.bernoulli):
@@ -93,20 +100,20 @@ class _Environment(torchax.tensor.Environment):
             return self.coins.toss()
         return self.j2t_iso(self._draw(_SAMPLERS[func], shape))
 
-    def _draw(self, sampler: Any, shape: tuple[int, ...]) -> Array:
+    def _draw(self, sampler: Callable[..., Array], shape: tuple[int, ...]) -> Array:
         with site_scope(self.modules[-1][0]):
             return sampler(self.get_and_rotate_prng_key(), shape)
 
-    def t2j_iso(self, tensors: Any) -> Any:
+    def t2j_iso(self, tensors: PyTree) -> PyTree:
         """A tensor that the model makes on the CPU is a constant."""
 
-        def wrap(tensor: torch.Tensor) -> Any:
+        def wrap(tensor: torch.Tensor) -> torch.Tensor:
             is_ours = isinstance(tensor, torchax.tensor.Tensor | torchax.view.View)
             return tensor if is_ours else self.j2t_iso(_as_array(tensor))
 
         return super().t2j_iso(pytree.tree_map_only(torch.Tensor, wrap, tensors))
 
-    def _mask(self, keep: Any, like: Array) -> Array:
+    def _mask(self, keep: float | Array, like: Array) -> Array:
         name = self.modules[-1][0]
         if isinstance(keep, float) and not 0 < keep <= 1:
             raise ValueError(f"the rate of {name} must lie in [0, 1), got {1 - keep}")
@@ -114,33 +121,42 @@ class _Environment(torchax.tensor.Environment):
             return jax.random.bernoulli(self.get_and_rotate_prng_key(), keep, like.shape)
 
     def _dropout(
-        self, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False
-    ) -> Any:
+        self, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
         if not training:
             return input
         units = self.t2j_iso(input)
         dropped = self.j2t_iso(jnp.where(self._mask(1 - p, units), units / (1 - p), 0))
         return input.copy_(dropped) if inplace else dropped
 
-    def _dropout_with_mask(self, input: Any, p: float, training: bool | None) -> tuple[Any, Any]:
+    def _dropout_with_mask(
+        self, input: torch.Tensor, p: float, training: bool | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         dropped = self._dropout(input, p, training is not False)
         return dropped, self.j2t_iso((self.t2j_iso(dropped) != 0) | (self.t2j_iso(input) == 0))
 
     def _attend(
         self,
-        attend: Any,
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
+        attend: Callable[..., torch.Tensor],
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
         dropout_p: float = 0,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
+        *args: object,
+        **options: object,
+    ) -> torch.Tensor:
         rate = dropout_p or NO_RATE * self.modules[-1][1].training
         return attend(query, key, value, attn_mask, rate, *args, **options)
 
-    def _recur(self, cell: Cell, input: Any, first: Any, weights: Any, *options: Any) -> Any:
+    def _recur(
+        self,
+        cell: Cell,
+        input: torch.Tensor,
+        first: PyTree,
+        weights: Sequence[torch.Tensor],
+        *options: Any,
+    ) -> tuple[torch.Tensor, ...]:
         if not isinstance(options[0], bool):
             raise ValueError("a PackedSequence's shape depends on its data; pass padded sequences")
         biased, _, rate, training, both_ways, batch_first = options
@@ -155,21 +171,29 @@ class _Environment(torchax.tensor.Environment):
         x, *lasts = recur(cell, drop, swap(x), tuple(first), weights, biased, 1 + both_ways)
         return self.j2t_iso((swap(x), *lasts))
 
-    def _fill(self, tensor: Any, p: Any = 0.5, **_: Any) -> Any:
+    def _fill(
+        self, tensor: torch.Tensor, p: float | torch.Tensor = 0.5, **_: object
+    ) -> torch.Tensor:
         """Every other kind of dropout comes down to this."""
         return tensor.apply_jax_(lambda like: self._mask(self.t2j_iso(p), like).astype(like.dtype))
 
-    def _fill_from(self, sampler: Any, tensor: Any, start: float, scale: float) -> Any:
+    def _fill_from(
+        self, sampler: Callable[..., Array], tensor: torch.Tensor, start: float, scale: float
+    ) -> torch.Tensor:
         noise = self._draw(sampler, tuple(tensor.shape))
         return tensor.apply_jax_(lambda like: (start + scale * noise).astype(like.dtype))
 
-    def _fill_normal(self, tensor: Any, mean: float = 0, std: float = 1, **_: Any) -> Any:
+    def _fill_normal(
+        self, tensor: torch.Tensor, mean: float = 0, std: float = 1, **_: object
+    ) -> torch.Tensor:
         return self._fill_from(jax.random.normal, tensor, mean, std)
 
-    def _fill_uniform(self, tensor: Any, low: float = 0, high: float = 1, **_: Any) -> Any:
+    def _fill_uniform(
+        self, tensor: torch.Tensor, low: float = 0, high: float = 1, **_: object
+    ) -> torch.Tensor:
         return self._fill_from(jax.random.uniform, tensor, low, high - low)
 
-    def _skipped(self, rate: float, given: Any, output: Any) -> Any:
+    def _skipped(self, rate: float, given: torch.Tensor, output: PyTree) -> PyTree:
         """A module that is skipped passes on its first argument."""
         first, *rest = output if isinstance(output, tuple) else [output]
         if not all(isinstance(each, torch.Tensor) for each in (given, first)):
@@ -181,14 +205,16 @@ class _Environment(torchax.tensor.Environment):
 
     @contextlib.contextmanager
     def following(self, module: nn.Module) -> Iterator[None]:
-        calls: list[tuple[contextlib.AbstractContextManager[Any], float]] = []
+        calls: list[tuple[contextlib.AbstractContextManager[None], float]] = []
 
-        def enter(name: str, each: nn.Module, _: Any) -> None:
+        def enter(name: str, each: nn.Module, _: object) -> None:
             self.modules.append((name, each))
             calls.append((site_scope(name), self.coins.enter()))
             calls[-1][0].__enter__()
 
-        def leave(_: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        def leave(
+            _: nn.Module, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], output: PyTree
+        ) -> PyTree:
             scope, rate = calls.pop()
             if rate and output is not None:
                 output = self._skipped(rate, next(iter((*args, *kwargs.values()))), output)
@@ -217,7 +243,13 @@ class _Environment(torchax.tensor.Environment):
 class _WithoutDropout(torch.overrides.TorchFunctionMode):
     """Evaluation mode does not stop a model that calls a dropout function with its defaults."""
 
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., PyTree],
+        _: object,
+        args: tuple[PyTree, ...] = (),
+        kwargs: Any = None,
+    ) -> PyTree:
         if function in _DROPOUTS:
             return args[0] if args else kwargs["input"]
         return function(*args, **kwargs or {})
@@ -229,7 +261,7 @@ def _no_draws_on_the_host() -> Iterator[None]:
     kinds = random.Random, np.random.BitGenerator
     generators = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
-    def states() -> Any:
+    def states() -> object:
         return torch.get_rng_state().tolist(), [
             each.getstate() if isinstance(each, random.Random) else pickle.dumps(each.state)
             for each in generators
@@ -250,28 +282,39 @@ def _twin(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
 
 
-def _call(module: nn.Module, tensors: Any, inputs: tuple[Any, ...], options: Any) -> Any:
+def _call(
+    module: nn.Module, tensors: PyTree, inputs: tuple[PyTree, ...], options: dict[str, object]
+) -> PyTree:
     if isinstance(inputs[-1], Mapping):
         inputs, options = inputs[:-1], {**inputs[-1], **options}
     return torch.func.functional_call(module, tensors, tuple(inputs), options)
 
 
 class TorchModule(Adapter):
-    def __init__(self, module: nn.Module, select: Any) -> None:
+    def __init__(self, module: nn.Module, select: Callable[[PyTree], torch.Tensor] | None) -> None:
         self._module = _twin(module)
         self.predicts_next = type(module).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-        self._select: Any = select or (lambda output: getattr(output, "logits", output))
+        self._select: Callable[[PyTree], torch.Tensor] = select or (
+            lambda output: getattr(output, "logits", output)
+        )
 
     def arrays(self) -> dict[str, Array]:
         named = [*self._module.named_parameters(), *self._module.named_buffers()]
         return {name: _as_array(tensor) for name, tensor in named}
 
-    def trainable(self, variables: Any) -> list[bool]:
+    def trainable(self, variables: PyTree) -> list[bool]:
         learned = {name for name, each in self._module.named_parameters() if each.requires_grad}
         return [name in learned for name in sorted(variables)]
 
-    def apply(self, mode: Mode, variables: Any, inputs: Any, key: Array, options: Any) -> Any:
-        def run(coins: Coins) -> Any:
+    def apply(
+        self,
+        mode: Mode,
+        variables: PyTree,
+        inputs: tuple[PyTree, ...],
+        key: Array,
+        options: dict[str, object],
+    ) -> Array:
+        def run(coins: Coins) -> Array:
             module, environment = self._prepared(mode), _Environment(coins)
             with (
                 _no_draws_on_the_host(),
@@ -302,7 +345,9 @@ class TorchModule(Adapter):
                 each.dropout = each.dropout or NO_RATE
         return module
 
-    def reference(self, variables: Any, inputs: Any, options: Any) -> Any:
+    def reference(
+        self, variables: PyTree, inputs: tuple[PyTree, ...], options: dict[str, object]
+    ) -> np.ndarray:
         # In the types that JAX computes with, as NumPy's float64 would not meet float32 weights.
         inputs = jax.tree.map(jnp.asarray, inputs)
         with torch.no_grad(), _WithoutDropout(), torch.random.fork_rng([]):

@@ -1,14 +1,15 @@
 """Tracing a model on inputs of some shape, in the mode in which it drops units."""
 
 import re
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.errors import InvalidRngError
 from jax import Array
+from jax.extend import core
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.numerics import full_precision
 from dropreg.models.adapters import Forward
 from dropreg.models.flatten import flatten
@@ -16,7 +17,7 @@ from dropreg.models.foreign import Mode
 from dropreg.models.graph import Graph
 
 
-def trace(forward: Forward, variables: Any, x: tuple[Any, ...], rows: int) -> Graph:
+def trace(forward: Forward, variables: PyTree, x: tuple[PyTree, ...], rows: int) -> Graph:
     """The graph for a batch of `rows` examples like those in `x`."""
     weights = [(np.shape(leaf), jax.typeof(leaf).dtype) for leaf in jax.tree.leaves(variables)]
     inputs = [((rows, *leaf.shape[1:]), jax.typeof(leaf).dtype) for leaf in jax.tree.leaves(x)]
@@ -44,7 +45,12 @@ def trace(forward: Forward, variables: Any, x: tuple[Any, ...], rows: int) -> Gr
     return forward.graphs[name]
 
 
-def _jaxpr(forward: Forward, mode: Mode, structure: Any, leaves: list[Any]) -> Any:
+def _jaxpr(
+    forward: Forward,
+    mode: Mode,
+    structure: jax.tree_util.PyTreeDef,
+    leaves: list[jax.ShapeDtypeStruct],
+) -> core.Jaxpr:
     def flat(leaves: list[Array], key: Array) -> Array:
         variables, arguments = jax.tree.unflatten(structure, leaves)
         output = forward(mode, variables, arguments, key)

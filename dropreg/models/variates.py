@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from dropreg.models.builder import Builder, is_float
-from dropreg.models.jaxprs import Equation, bind
+from dropreg.models.jaxprs import Equation, ValueType, bind
 
 _MOVES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "copy"),
@@ -32,7 +33,7 @@ class Draw(NamedTuple):
     key: int
     noise: int
     gain: int
-    uniform: Any
+    uniform: ValueType
     scope: str
 
 
@@ -61,7 +62,7 @@ class Variate(NamedTuple):
     dropped: tuple[bool, bool] | None = None
 
 
-def _share_below(low: Any, threshold: Any, spread: Any) -> Any:
+def _share_below[Number: (float, Array)](low: Number, threshold: Number, spread: Number) -> Number:
     return (threshold - low) / spread
 
 
@@ -74,7 +75,7 @@ class Variates(dict[int, Variate]):
         # By value, `high` less `low`, which is known even where they are arrays.
         self._spreads: dict[int, float] = {}
 
-    def _new_draw(self, bits: Any, key: int, type_: Any, scope: str) -> Draw:
+    def _new_draw(self, bits: int, key: int, type_: ValueType, scope: str) -> Draw:
         builder = self._builder
         if (name := ("draw", bits)) not in builder.seen:
             mask = jax.ShapeDtypeStruct(type_.shape, np.float32)
@@ -83,7 +84,7 @@ class Variates(dict[int, Variate]):
             builder.seen[name] = Draw(key, noise, gain, type_, scope)
         return builder.seen[name]
 
-    def _uniform(self, draw: Draw, type_: Any, low: float, spread: float) -> Variate:
+    def _uniform(self, draw: Draw, type_: ValueType, low: float, spread: float) -> Variate:
         low_end, high_end = (self._builder.full(type_, end) for end in (low, low + spread))
         unknown = self._builder.scalar(0)
         return Variate(draw, "uniform", low_end, high_end, draw.noise, draw.gain, unknown, unknown)
@@ -98,7 +99,7 @@ class Variates(dict[int, Variate]):
             draw = self._new_draw(words, node.inputs[0], type_, node.scope)
             self[output], self._spreads[output] = self._uniform(draw, type_, 1, 1), 1
 
-    def move(self, value: int, output: int, function: Callable[[int, Any], int]) -> None:
+    def move(self, value: int, output: int, function: Callable[[int, ValueType], int]) -> None:
         """Follows entries to new places, given `function(array, its type afterwards)`."""
         builder, variate = self._builder, self.get(value)
         if variate is None or variate.dropped:
@@ -128,7 +129,7 @@ class Variates(dict[int, Variate]):
     def _rearrange(self, equation: Equation, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         builder, kind = self._builder, equation.primitive.name
 
-        def function(place: int, part: int, type_: Any) -> int:
+        def function(place: int, part: int, type_: ValueType) -> int:
             # Equal moves of one mask must be known as equal.
             name = kind, str(equation.params), place, part, *inputs[1:]
             if name not in builder.seen:
@@ -246,7 +247,13 @@ class Variates(dict[int, Variate]):
         return self._mask(whole, spread, self[fine].low, builder.types[output], below, not below)
 
     def _mask(
-        self, variate: Variate, spread: float, threshold: int, type_: Any, below: int, above: int
+        self,
+        variate: Variate,
+        spread: float,
+        threshold: int,
+        type_: ValueType,
+        below: int,
+        above: int,
     ) -> Variate | None:
         builder, uniform = self._builder, variate.draw.uniform
         chance = builder.compute(_share_below, variate.low, threshold, builder.scalar(spread))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_keep, check_name, is_traced
 from dropreg.networks.network import INPUT, Layer, Network, layers_of
 
@@ -121,7 +122,7 @@ class Regularizer:
         }
 
 
-def _check_value(field: str, value: Any) -> None:
+def _check_value(field: str, value: float) -> None:
     array = as_real_array(field, value)
     if array.shape:
         raise ValueError(f"{field} takes one number for a layer, got shape {array.shape}")
@@ -136,7 +137,7 @@ def _check_value(field: str, value: Any) -> None:
             raise ValueError(f"{field} must be finite and not negative, got {value}")
 
 
-def _select(field: str, setting: Mapping[str, Any], layers: list[Layer]) -> dict[str, Any]:
+def _select(field: str, setting: Mapping[str, float], layers: list[Layer]) -> dict[str, float]:
     groups = {layer.name: layer.name.rsplit("_", 1)[0] for layer in layers}
     for name in setting:
         check_name(f"layer for {field}", name, dict.fromkeys([*groups.values(), *groups]))
@@ -153,7 +154,7 @@ def _abs(x: Array) -> Array:
 _abs.defjvps(lambda tangent, _, x: tangent * jnp.sign(x))
 
 
-def penalties(params: Any, strengths: Strengths) -> dict[str, Array]:
+def penalties(params: PyTree, strengths: Strengths) -> dict[str, Array]:
     """The L1 and L2 terms of the loss."""
     dtype = jax.tree.leaves(params)[0].dtype
     totals = {"l1": jnp.zeros((), dtype), "l2": jnp.zeros((), dtype)}
@@ -164,7 +165,7 @@ def penalties(params: Any, strengths: Strengths) -> dict[str, Array]:
     return totals
 
 
-def map_kernels(params: Any, function: Any) -> Any:
+def map_kernels(params: PyTree, function: Callable[[str, Array], Array]) -> PyTree:
     """Replaces each layer's kernel by `function(name, kernel)`."""
     return {
         name: layer | {"kernel": function(name, layer["kernel"])} if "kernel" in layer else layer
@@ -172,7 +173,7 @@ def map_kernels(params: Any, function: Any) -> Any:
     }
 
 
-def decay(params: Any, strengths: Strengths, learning_rate: Array) -> Any:
+def decay(params: PyTree, strengths: Strengths, learning_rate: Array) -> PyTree:
     def shrink(name: str, kernel: Array) -> Array:
         rate = strengths.get(("weight_decay", name))
         return kernel if rate is None else kernel - learning_rate * rate * kernel
@@ -180,7 +181,7 @@ def decay(params: Any, strengths: Strengths, learning_rate: Array) -> Any:
     return map_kernels(params, shrink)
 
 
-def constrain(params: Any, strengths: Strengths) -> Any:
+def constrain(params: PyTree, strengths: Strengths) -> PyTree:
     def project(name: str, kernel: Array) -> Array:
         cap, unit = strengths.get(("max_norm", name)), strengths.get(("unit_norm", name))
         if cap is None and unit is None:

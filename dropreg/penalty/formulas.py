@@ -1,6 +1,6 @@
 """The routes that draw no masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_key, check_name
 from dropreg.core.estimate import Estimate
 from dropreg.models.sites import Keep
@@ -22,17 +23,17 @@ from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, tayl
 _SUM = ""
 
 
-def _measure(route: Callable[..., Any], question: Question, **options: Any) -> Any:
+def _measure[Result](route: Callable[..., Result], question: Question, **options: Any) -> Result:
     return measure(lambda case, _: run(route, case, **options), question)
 
 
-def _mean(case: Case, *, name: str, **options: Any) -> Array:
+def _mean(case: Case, *, name: str, **options: Hashable) -> Array:
     return PENALTIES[name](case, **options).mean()
 
 
 def exact(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -87,7 +88,7 @@ def exact(
 
 def taylor(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -97,7 +98,7 @@ def taylor(
     key: Array | None = None,
     num_probes: int = 16,
     progress: bool | None = None,
-) -> Any:
+) -> Array | Estimate:
     r"""The second-order approximation of the penalty.
 
     .. math::
@@ -141,7 +142,7 @@ def taylor(
 
 def taylor_by_site(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -207,7 +208,7 @@ def _exact_terms(case: Case, *, hessian: str) -> Estimate:
 
 def gaussian(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -265,7 +266,7 @@ def _as_head(case: Case, reason: str) -> Case:
 
 def bounds(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -312,7 +313,7 @@ def _bounds(case: Case) -> Bounds:
 
 def published_eq19(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,

@@ -1,6 +1,6 @@
 """How far dropout is from L2, and how far the single network is from the ensemble."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_count, check_key
 from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.core.numerics import safe_sqrt
@@ -83,7 +84,7 @@ class InferenceGap(NamedTuple):
 
 def l2_gap(
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -162,7 +163,7 @@ def _l2_gap(
 
 def inference_gap(
     head: Model,
-    x: Any,
+    x: PyTree,
     *,
     keep: Keep = None,
     weights: ArrayLike | None = None,
@@ -220,7 +221,7 @@ def _inference_gap(
         """Over positions, if they have weights. Examples are pooled once all are done."""
         return weigh(values, block.weights).sum(range(2, weighted_axes + 1))
 
-    def over(case: Case, formula: Callable[[Case], Any]) -> Any:
+    def over[Result](case: Case, formula: Callable[[Case], Result]) -> Result:
         values = case.map(lambda block: jax.tree.map(partial(pool, block), formula(block)))
         return jax.tree.map(lambda each: each.mean(0), values) if weighted_axes else values
 

@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core import progress as reporting
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_key
 from dropreg.core.estimate import Estimate
 from dropreg.models.head import Head
@@ -77,7 +78,7 @@ def _trained(model: Model, case: Case) -> tuple[bool, ...]:
 def gradient_noise(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree,
     y: ArrayLike,
     *,
     batch_size: int = 32,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from dropreg.core import progress as reporting
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_key
-from dropreg.core.estimate import Estimate
+from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.models import links
 from dropreg.models.linear import Connections
 from dropreg.models.sites import Keep, NamedSite
@@ -79,7 +81,7 @@ def _penalties(case: Case, key: Array, budget: Budget) -> list[Estimate]:
     sites = len(case.model.named_sites)
     keys, (num_samples, tolerance) = jax.random.split(key, sites + 1), budget.for_case(case)
 
-    def sample(key: Array, on: np.ndarray, tolerance: Any) -> Estimate:
+    def sample(key: Array, on: np.ndarray, tolerance: Tolerance | None) -> Estimate:
         found = run_within_budget(
             best_penalty, case.only(on), key, num_samples, Concern.MEAN_LOSS, tolerance
         )
@@ -106,7 +108,7 @@ def _penalties(case: Case, key: Array, budget: Budget) -> list[Estimate]:
 def by_layer(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,

@@ -1,12 +1,13 @@
 """Monte-Carlo-dropout prediction."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import entr
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_key
 from dropreg.core.progress import tracking
 from dropreg.models.sites import Keep
@@ -38,7 +39,7 @@ class DropoutPrediction(NamedTuple):
 def mc_dropout(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree,
     *,
     keep: Keep = None,
     noise: str | None = None,

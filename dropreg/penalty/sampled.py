@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_count, check_key, check_name, is_traced
 from dropreg.core.devices import check_mesh, replicate
 from dropreg.core.estimate import Estimate, Tolerance
@@ -75,7 +76,7 @@ class Budget:
 def monte_carlo(
     key: Array,
     head: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     keep: Keep = None,
@@ -176,7 +177,7 @@ def monte_carlo(
 
 
 def warn_unless(
-    vouched: Any, what: str, advice: str = "raise num_samples", tolerance: bool = False
+    vouched: bool | Array, what: str, advice: str = "raise num_samples", tolerance: bool = False
 ) -> None:
     """For a public function to call on a result that may be traced."""
     if not is_traced(vouched) and not vouched:
@@ -189,7 +190,7 @@ def warn_unless(
         )
 
 
-def _check_tolerance(argument: str, value: ArrayLike | None) -> Any:
+def _check_tolerance(argument: str, value: ArrayLike | None) -> Array | np.ndarray:
     array = as_real_array(argument, 0.0 if value is None else value)
     if array.shape or not (value is None or is_traced(array) or 0 < array < np.inf):
         raise ValueError(f"{argument} must be one positive number, got {value!r}")

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from dropreg.core import progress
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, is_traced
 from dropreg.core.targets import NothingToMeasure
 from dropreg.models.net import DropoutNet
@@ -25,18 +27,18 @@ class Question(NamedTuple):
     """The arguments that every route takes."""
 
     model: Model
-    x: Any
-    y: Any
+    x: PyTree | Iterable[PyTree]
+    y: ArrayLike | None
     keep: Keep
     noise: str | None
-    weights: Any
+    weights: ArrayLike | None
 
     @property
     def in_batches(self) -> bool:
         return self.y is None
 
 
-def _within_reach(model: Model, x: Any, keep: Keep) -> Keep:
+def _within_reach(model: Model, x: PyTree, keep: Keep) -> Keep:
     """Leaves out the steps of a scan that this batch is too short for."""
     if not (isinstance(model, DropoutNet) and isinstance(keep, Mapping)):
         return keep
@@ -85,13 +87,13 @@ def _cases(question: Question) -> Iterator[tuple[Case, float, set[str]]]:
         raise ValueError(f"unknown site {min(unused)!r}; no batch is long enough to have it")
 
 
-def _without(result: Any, sites: set[str]) -> Any:
+def _without(result: PyTree, sites: set[str]) -> PyTree:
     if not isinstance(result, dict):
         return result
     return {name: _without(part, sites) for name, part in result.items() if name not in sites}
 
 
-def _weighted(result: Any, weight: float, name: str = "") -> Any:
+def _weighted(result: PyTree, weight: float, name: str = "") -> PyTree:
     """The terms that add up over batches: errors add in squares."""
     if isinstance(result, dict):
         return {site: _weighted(part, weight) for site, part in result.items()}
@@ -109,7 +111,7 @@ def _weighted(result: Any, weight: float, name: str = "") -> Any:
     return type(result)(**terms)
 
 
-def _add(total: Any, terms: Any) -> Any:
+def _add(total: PyTree, terms: PyTree) -> PyTree:
     if isinstance(terms, dict):
         # A longer batch can have more sites, and adds nothing at those that it lacks.
         both = {site: _add(total[site], terms[site]) for site in total.keys() & terms.keys()}
@@ -117,7 +119,7 @@ def _add(total: Any, terms: Any) -> Any:
     return jax.tree.map(lambda first, second: first + second, total, terms)
 
 
-def _mean(total: Any, weight: float, name: str = "") -> Any:
+def _mean(total: PyTree, weight: float, name: str = "") -> PyTree:
     if isinstance(total, dict):
         return {site: _mean(part, weight) for site, part in total.items()}
     if not hasattr(total, "_fields"):

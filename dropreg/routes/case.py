@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import map_rows
 from dropreg.core.checks import poison
 from dropreg.core.devices import block_entries
@@ -51,9 +52,9 @@ class Case:
     model: MaskedModel
     noise: tuple[Law, ...]
     objective: Objective = dataclasses.field(metadata={"static": True})
-    x: Any
-    y: Any
-    weights: Any
+    x: PyTree
+    y: Array | np.ndarray
+    weights: Array | np.ndarray
     clean: Any = None
     search: Search | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -64,11 +65,11 @@ class Case:
         return len(self.weights)
 
     @property
-    def rows(self) -> dict[str, Any]:
+    def rows(self) -> dict[str, PyTree]:
         """The fields that have a row for each example."""
         return {name: getattr(self, name) for name in ("x", "y", "weights", "clean")}
 
-    def take(self, examples: Any) -> "Case":
+    def take(self, examples: Array | np.ndarray | slice | None) -> "Case":
         return self.replace(**jax.tree.map(lambda leaf: leaf[examples], self.rows))
 
     def load(self, run_length: int = 0) -> "Case":
@@ -82,27 +83,29 @@ class Case:
         weights = poison(self.weights, jnp.isfinite(clean).all())
         return self.replace(x=x, clean=clean, weights=weights)
 
-    def map(
+    def map[Result](
         self,
-        function: Callable[..., Any],
-        *arrays: Any,
+        function: Callable[..., Result],
+        *arrays: PyTree,
         size: int | None = None,
         run_length: int = 0,
         mesh: Mesh | None = None,
-    ) -> Any:
+    ) -> Result:
         """`function(loaded case, *rows of arrays)` on blocks of at most `size` examples."""
 
-        def block(rows: dict[str, Any], *arrays: Any) -> Any:
+        def block(rows: dict[str, PyTree], *arrays: PyTree) -> Result:
             case = self.replace(**rows).load(run_length)
             return poison(function(case, *arrays), jnp.isfinite(case.weights).all())
 
         size = self.model.rows_at_once if size is None else size
         return map_rows(block, self.rows, *arrays, size=size, mesh=mesh)
 
-    def each(self, function: Callable[..., Any], *arrays: Any, entries: int) -> Any:
+    def each[Result](
+        self, function: Callable[..., Result], *arrays: PyTree, entries: int
+    ) -> Result:
         """Stacks `function` of a loaded case's single examples, each of which needs `entries`."""
 
-        def one(rows: dict[str, Any], *arrays: Any) -> Any:
+        def one(rows: dict[str, PyTree], *arrays: PyTree) -> Result:
             return function(self.replace(**rows).take(None), *arrays)
 
         return map_rows(jax.vmap(one), self.rows, *arrays, size=block_entries() // entries)
@@ -220,13 +223,13 @@ class Case:
         """Of the logits, (n, k, k)."""
         return matmul(self.unit_cumulant(2)[:, None] * self.kernel.T[None], self.kernel[None])
 
-    def by_position(self, formula: Callable[["Case"], Any]) -> Any:
+    def by_position[Result](self, formula: Callable[["Case"], Result]) -> Result:
         """A formula for a (d, k) kernel at each position, as (n, terms, *positions)."""
         positions = self.clean.shape[2:]
         if not positions:
             return formula(self)
 
-        def one(arrays: tuple[Array, ...]) -> Any:
+        def one(arrays: tuple[Array, ...]) -> Result:
             kernel, clean, y = arrays
             ones = jnp.ones(len(self), clean.dtype)
             return formula(

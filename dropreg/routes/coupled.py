@@ -8,7 +8,7 @@ integral in one dimension, serves as a control. See theory/gaussian-softmax.md.
 import math
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -119,10 +119,12 @@ class _Sums(NamedTuple):
         return matmul(combination, mean), spread / (parts - 1)
 
 
-def _while_needed(step: Callable[[Any], Any], needed: Callable[[Any], Array], count: int) -> Any:
+def _while_needed[State](
+    step: Callable[[State], State], needed: Callable[[State], Array], count: int
+) -> Callable[[State], State]:
     """A loop of at most `count` steps. Unlike `while_loop`, it has a gradient."""
 
-    def visit(state: Any, _: None) -> tuple[Any, None]:
+    def visit(state: State, _: None) -> tuple[State, None]:
         wanted = needed(state)
         new = jax.lax.cond(batch_max(wanted.astype(int)) > 0, step, lambda same: same, state)
         return jax.tree.map(partial(jnp.where, wanted), new, state), None

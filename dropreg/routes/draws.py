@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from dropreg.core import progress
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import map_rows
 from dropreg.core.devices import block_entries
 from dropreg.core.masks import mix_words, random_words
@@ -72,25 +72,25 @@ def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array | i
     return runs
 
 
-def map_runs(
-    function: Callable[..., Any],
+def map_runs[Result](
+    function: Callable[..., Result],
     case: Case,
     key: Array,
     length: int,
     owners: Array,
-    *arrays: Any,
+    *arrays: PyTree,
     cost: int = 1,
     mesh: Mesh | None = None,
     stage: str = "pilot",
     total: int | None = None,
-) -> Any:
+) -> Result:
     """`function(runs, owners, *arrays)` on blocks of runs, one for each entry of `owners`.
 
     Progress is reported as that of `stage`, which has `total` masks in all.
     """
     source = run_source(case, key, length)
 
-    def block(place: Array, owners: Array, *arrays: Any) -> Any:
+    def block(place: Array, owners: Array, *arrays: PyTree) -> Result:
         progress.report(case.model.is_large, stage, "masks", len(place) * length, total)
         return function(source(case.take(owners), place[0], len(place)), owners, *arrays)
 
@@ -98,7 +98,7 @@ def map_runs(
     return map_rows(block, jnp.arange(len(owners)), owners, *arrays, size=size, mesh=mesh)
 
 
-def take(tree: Any, examples: Array) -> Any:
+def take[Tree](tree: Tree, examples: Array) -> Tree:
     return jax.tree.map(lambda leaf: leaf[examples], tree)
 
 

@@ -1,6 +1,6 @@
 """The one way in: from a user's arguments to a checked `Case`, and through `jit` to a route."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_finite, is_traced, poison, valid_keep
 from dropreg.core.objective import Objective
 from dropreg.models.foreign import way_in
@@ -29,20 +31,27 @@ class Trained(Protocol):
     """A fitted model, which knows its own dropout and the columns that it was fitted to."""
 
     @property
-    def variables(self) -> Any: ...
+    def variables(self) -> PyTree: ...
 
-    def under_dropout(self, x: Any, y: Any, keep: Keep) -> tuple[DropoutNet, Any, Any, Keep]: ...
+    def under_dropout(
+        self, x: PyTree, y: ArrayLike | None, keep: Keep
+    ) -> tuple[DropoutNet, PyTree, ArrayLike | None, Keep]: ...
 
 
 Model = Head | DropoutNet | Trained
 
 
-def shared_sites(model: Model, x: Any) -> tuple[int, ...]:
+def shared_sites(model: Model, x: PyTree) -> tuple[int, ...]:
     return model.shared_sites(x) if isinstance(model, DropoutNet) else ()
 
 
 def check_case(
-    model: Model, x: Any, y: Any, keep: Keep, noise: str | None = None, weights: Any = None
+    model: Model,
+    x: PyTree,
+    y: ArrayLike | None,
+    keep: Keep,
+    noise: str | None = None,
+    weights: ArrayLike | None = None,
 ) -> Case:
     """Shapes are always checked. Values that are traced cannot be, and make the result NaN."""
     if not isinstance(model, Head | DropoutNet):
@@ -69,9 +78,9 @@ def _no_loss(output: Array, _: Array) -> Array:
     return jnp.zeros((), output.dtype)
 
 
-def run(
-    route: Callable[..., Any], case: Case, *traced: Any, failure: str = "", **static: Any
-) -> Any:
+def run[Result](
+    route: Callable[..., Result], case: Case, *traced: PyTree, failure: str = "", **static: Hashable
+) -> Result:
     """Compiles and calls `route(case, *traced, **static)`.
 
     A result that is NaN and not traced raises: it names the argument that holds NaN, or else says
@@ -91,12 +100,12 @@ def run(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _compiled(
-    route: Callable[..., Any],
-    static: tuple[tuple[str, Any], ...],
+def _compiled[Result](
+    route: Callable[..., Result],
+    static: tuple[tuple[str, Hashable], ...],
     case: Case,
-    traced: tuple[Any, ...],
-) -> tuple[Any, Array, Array]:
+    traced: tuple[PyTree, ...],
+) -> tuple[Result, Array, Array]:
     mixes = case.model.mixes_examples(case.x)
     laws = [(valid_keep(law.keep) & (law.drop >= 0)).all() for law in case.noise]
     result = poison(route(case, *traced, **dict(static)), jnp.stack(laws).all() & ~mixes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +26,7 @@ def derivative_at_zero(function: Callable[[Array], Array], direction: Array, ord
     return function(jnp.zeros_like(direction))
 
 
-def map_units(function: Callable[[Array], Any], case: Case) -> Any:
+def map_units[Result](function: Callable[[Array], Result], case: Case) -> Result:
     """`function` of the kernel's rows, a block at a time."""
     return map_rows(function, case.kernel, size=2 * block_entries() // case.kernel.shape[1])
 

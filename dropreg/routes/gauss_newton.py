@@ -1,7 +1,6 @@
 """The diagonal of JᵀHJ anywhere in a network: from its Jacobian, or from random probes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,15 +106,17 @@ def key_for(key: Array, row: Array) -> Array:
     return jax.random.fold_in(jax.random.fold_in(as_threefry(key), 2**30), row)
 
 
-def probe(example: Case, taps: list[int], read: Callable[[list[Array]], Any], keys: Array) -> Any:
+def probe[Result](
+    example: Case, taps: list[int], read: Callable[[list[Array]], Result], keys: Array
+) -> Result:
     """`read` of an unbiased sample of `diagonals` for each key, stacked."""
     gradients, along = _pull_back(example, taps), directions(example)
 
-    def one(key: Array) -> Any:
+    def one(key: Array) -> Result:
         sides = [gradients(direction) for direction in along(_signs(key, example.clean))]
         return read(list(map(jnp.multiply, sides[0], sides[-1])))
 
-    def block(keys: Array) -> Any:
+    def block(keys: Array) -> Result:
         progress.report(example.model.is_large, "second order", "probes", len(keys))
         return jax.vmap(one)(jax.random.wrap_key_data(keys))
 

@@ -8,7 +8,7 @@ the choice of the line and the step, are in theory/exact-integral.md.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,7 @@ def _node_block(integrand: _Integrand, block: Array, fixed: tuple[Array, ...]) -
     return step * (integrand.weights.at(u) * excess / jnp.sin(math.pi * u)).real.sum(0)
 
 
-def _sum_blocks(term: Callable[[Array], Any], blocks: Array) -> Any:
+def _sum_blocks[Sum](term: Callable[[Array], Sum], blocks: Array) -> Sum:
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, blocks))
     return jax.lax.fori_loop(
         jnp.zeros_like(blocks),

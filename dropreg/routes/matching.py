@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from dropreg.core.blocks import ceil_div
 from dropreg.core.estimate import Tally
@@ -67,7 +68,7 @@ def _follow(
             value if place == operand else other(node, each)
             for place, each in enumerate(node.inputs)
         ]
-        types: list[Any] = [graph.types[each].dtype for each in node.inputs]
+        types: list[DTypeLike | None] = [graph.types[each].dtype for each in node.inputs]
         types[1:] = [None] if node.kind == DROP else types[1:]  # a multiplier keeps its precision
         value = graph.apply(node, list(map(jnp.asarray, operands, types)))[result]
     return value

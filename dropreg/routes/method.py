@@ -98,15 +98,15 @@ def best_penalty(
     return sample_penalty(case, key, tolerance, num_samples=num_samples)
 
 
-def run_within_budget(
-    route: Callable[..., Any],
+def run_within_budget[Result](
+    route: Callable[..., Result],
     case: Case,
     key: Array | None,
     num_samples: int,
     concern: Concern,
     tolerance: Tolerance | None = None,
     **static: Any,
-) -> Any:
+) -> Result:
     """Runs a route that calls `choose` with this budget."""
     if key is None or choose(case, num_samples, for_gaps=concern is not Concern.MEAN_LOSS):
         return run(

@@ -1,7 +1,8 @@
 """Propagating means and variances through a network; see theory/networks.md."""
 
 import math
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -150,7 +151,7 @@ class _Propagation:
             for index, operand in enumerate(node.inputs):
                 if operand not in graph.sources:
                     variances[index], responses[index] = means[index] ** 2, means[index]
-        spreads: Any = node.function(*variances)
+        spreads: Sequence[Array] = node.function(*variances)
         if node.kind in ("sub", "neg"):
             spreads = [sum(variances[1:], variances[0])]
         return list(map(_Moments, node.function(*means), spreads, node.function(*responses)))

@@ -97,7 +97,7 @@ def _samples(
     """Samples that are unbiased over an example's runs: of the statistic, its square, and 1."""
     case, model = runs.case, runs.case.model
     weights = jnp.ones((len(owners), 1), model.dtype)
-    level: Any = 0
+    level: float | Array = 0
     if plan.tilts is None:
         noises = runs.plain()
     else:
@@ -255,7 +255,9 @@ def _average(
         return found.pooled() if statistic.pooled else found
 
     copies = len(case) if statistic.pooled else 1
-    fewest: Any = _SAMPLES_FOR_A_LAW * laws if search else fewest_plain_masks(case) / copies
+    fewest: float | Array = (
+        _SAMPLES_FOR_A_LAW * laws if search else fewest_plain_masks(case) / copies
+    )
     lacks_tilts = statistic.concern is Concern.EVERY_OUTPUT and margins < num_candidates(
         case, False
     )

@@ -99,15 +99,15 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
 _must_search = jax.jit(must_search, static_argnums=(2, 3))
 
 
-def run_sampled(
-    route: Callable[..., Any],
+def run_sampled[Result](
+    route: Callable[..., Result],
     case: Case,
     key: Array,
     *tolerance: Tolerance | None,
     concern: Concern,
     num_samples: int,
     **static: Any,
-) -> Any:
+) -> Result:
     """Like `run`. Where the scout's answer can be had first, only one sampler is compiled."""
     if not any(map(is_traced, jax.tree.leaves((case, key)))):
         fewest = surely_drawn(case, num_samples, next(iter(tolerance), None))

@@ -1,7 +1,5 @@
 """The matching L2 as a quadratic form in each weight, for training. See theory/substitutes.md."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +38,7 @@ def unmatched(case: Case) -> list[str]:
     """The sites that drop units, and for which no L2 on the model's own weights stands."""
     matched = {0} if case.is_head else {link.site for link in _links(case.runner.graph)}
 
-    def drops(drop: Any) -> bool:
+    def drops(drop: Array | np.ndarray) -> bool:
         return not isinstance(drop, np.ndarray) or bool(drop.any())
 
     return [

@@ -7,7 +7,7 @@ Throughout, the last axis runs over m separate sums, one for each example and ou
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -119,13 +119,15 @@ def _small_terms(split: SplitSum, u: Array) -> Array:
     return total * u
 
 
-def _fold_large_terms(split: SplitSum, fold: Callable[[Any, Terms], Any], start: Any) -> Any:
-    def step(carry: Any, group: tuple[Array, Terms]) -> tuple[Any, None]:
+def _fold_large_terms[Carry](
+    split: SplitSum, fold: Callable[[Carry, Terms], Carry], start: Carry
+) -> Carry:
+    def step(carry: Carry, group: tuple[Array, Terms]) -> tuple[Carry, None]:
         index, terms = group
         terms = jax.tree.map(lambda leaf: leaf[:, None], terms)
         return jax.lax.cond(index < split.groups, fold, lambda same, _: same, carry, terms), None
 
-    def fold_all() -> Any:
+    def fold_all() -> Carry:
         groups = jnp.arange(len(split.large.jump)), split.large
         return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, groups)[0]
 
@@ -174,7 +176,9 @@ def mgf(split: SplitSum, t: Array, tilt: Array | None = None) -> tuple[Array, Ar
     Both vanish with the noise, so eᴸ(1 + A) − 1 can be formed without cancellation.
     """
 
-    def fold(carry: tuple[Array, ...], terms: Terms) -> tuple[Array, ...]:
+    def fold(
+        carry: tuple[Array, Array, Array, Array], terms: Terms
+    ) -> tuple[Array, Array, Array, Array]:
         real, imag, log_scale, drift = carry
         keep, drop = terms.keep, terms.drop
         if tilt is not None:

@@ -1,6 +1,7 @@
 """`predict` and `gap`: a saved model on a new file."""
 
 import dataclasses
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from dropreg.core.aliases import PathLike
 from dropreg.core.checks import check_count, check_keep
 from dropreg.core.devices import for_thread
 from dropreg.core.progress import progress_bar
@@ -24,7 +26,6 @@ from dropreg.studies.ranges import check_scale, unusual_cells, wild_cells
 from dropreg.studies.scores import RegressionScores, Scores, Scoring
 from dropreg.training.fitted import Fitted
 from dropreg.training.scaling import Standardize, slices
-from dropreg.training.storage import PathLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +54,7 @@ class Predictions:
         return special.softmax(self.outputs, 1) if self.classes else None
 
     @property
-    def predicted(self) -> list[Any]:
+    def predicted(self) -> list[str] | list[float]:
         """Classes' names, or numbers."""
         return next(iter(self.scoring.columns(self.outputs).values())).tolist()
 
@@ -62,7 +63,10 @@ class Predictions:
         return pd.DataFrame({"id": self.ids} | self.scoring.columns(self.outputs) | spread)
 
     def to_dict(self) -> dict[str, Any]:
-        columns = {"id": self.ids, "class" if self.classes else "prediction": self.predicted}
+        columns: dict[str, Sequence[object]] = {
+            "id": self.ids,
+            "class" if self.classes else "prediction": self.predicted,
+        }
         if self.probabilities is not None:
             columns["probabilities"] = self.probabilities.tolist()
         spread = self.uncertainty

@@ -1,7 +1,5 @@
 """Which features go with the target more closely than the best of so many noise features would."""
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse, stats
 
@@ -12,7 +10,9 @@ _LEVEL = 0.05
 _JOINTLY = 1000
 
 
-def _scores(x: np.ndarray, y: np.ndarray, noise: np.ndarray, groups: Any) -> np.ndarray:
+def _scores(
+    x: np.ndarray, y: np.ndarray, noise: np.ndarray, groups: np.ndarray | None
+) -> np.ndarray:
     """|x·y| in standard errors, (features, outputs). Each group counts as one observation."""
     if groups is None:
         variance = (x**2).T @ noise**2

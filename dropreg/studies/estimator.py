@@ -1,13 +1,15 @@
 """scikit-learn estimators over `fit`."""
 
 import dataclasses
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from scipy import special
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -34,7 +36,7 @@ class _Estimator(BaseEstimator):
         epochs: int | None = None,
         learning_rate: float | None = None,
         batch_size: int | None = None,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.model = model
         self.keep = keep
@@ -47,7 +49,7 @@ class _Estimator(BaseEstimator):
         self.batch_size = batch_size
         self.random_state = random_state
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -55,7 +57,9 @@ class _Estimator(BaseEstimator):
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def _fit(self, X: Any, y: Any, columns: Columns, classes: int, response: Response) -> Self:
+    def _fit(
+        self, X: np.ndarray, y: np.ndarray, columns: Columns, classes: int, response: Response
+    ) -> Self:
         schedule = self._given("epochs", "learning_rate", "batch_size")
         setting = dataclasses.replace(
             default_setting(self.model, len(X), X.shape[1], classes), **schedule
@@ -72,7 +76,7 @@ class _Estimator(BaseEstimator):
         self.fitted_ = dataclasses.replace(fitted, columns=columns)
         return self
 
-    def _logits(self, X: Any) -> np.ndarray:
+    def _logits(self, X: npt.ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         X = validate_data(self, X, reset=False, ensure_all_finite="allow-nan")
         return self.fitted_.host_logits(X)
@@ -101,12 +105,12 @@ class DropoutRegressor(RegressorMixin, _Estimator):
         coef_, intercept_: A linear model's, in the units of X and y.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike) -> Self:
         columns = Columns.of(X)
         X, y = validate_data(self, X, y, ensure_all_finite="allow-nan", y_numeric=True)
         return self._fit(X, y.astype(float), columns, 0, Response(rescale=True))
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: npt.ArrayLike) -> np.ndarray:
         return self._logits(X)[:, 0]
 
     @property
@@ -137,8 +141,8 @@ class DropoutClassifier(ClassifierMixin, _Estimator):
         epochs: int | None = None,
         learning_rate: float | None = None,
         batch_size: int | None = None,
-        class_weight: Any = None,
-        random_state: Any = 0,
+        class_weight: str | Mapping[Hashable, float] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         super().__init__(
             model,
@@ -154,7 +158,7 @@ class DropoutClassifier(ClassifierMixin, _Estimator):
         )
         self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: npt.ArrayLike, y: npt.ArrayLike) -> Self:
         columns = Columns.of(X)
         X, y = validate_data(self, X, y, ensure_all_finite="allow-nan")
         check_classification_targets(y)
@@ -164,10 +168,10 @@ class DropoutClassifier(ClassifierMixin, _Estimator):
         response = Response(class_weight=class_weights(self.classes_, self.class_weight))
         return self._fit(X, indices, columns, len(self.classes_), response)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: npt.ArrayLike) -> np.ndarray:
         return special.softmax(class_logits(self._logits(X)), 1)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: npt.ArrayLike) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]
 

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from dropreg.core.aliases import PathLike
 from dropreg.data.cells import Dialect
 from dropreg.data.columns import Feature
 from dropreg.studies.scores import Classes, Numbers, Scoring, usual_positive
@@ -39,13 +40,13 @@ class Predictor:
     def inputs(self) -> list[str]:
         return [name for feature in self.features for name in feature.inputs]
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         header, arrays = self.fitted.pack()
         names = {name: value for name, value in vars(self).items() if name != "fitted"}
         storage.write(path, "model", header | {"names": names}, arrays)
 
 
-def as_predictor(model: Predictor | storage.PathLike) -> Predictor:
+def as_predictor(model: Predictor | PathLike) -> Predictor:
     """The model itself, or the one in a results folder or a model file."""
     if isinstance(model, Predictor):
         return model

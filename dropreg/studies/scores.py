@@ -124,14 +124,16 @@ def usual_positive(classes: list[str], y: np.ndarray | None) -> int | None:
     return 1 if numbered or y is None else int(np.mean(y) <= 0.5)
 
 
-def class_index(classes: Collection[Any], name: Any) -> int:
+def class_index(classes: Collection[object], name: object) -> int:
     found = Names(list(map(str, classes))).find(str(name))
     if len(found) != 1:
         raise ValueError(f"unknown class {str(name)!r}; the classes are {some(classes)}")
     return found[0]
 
 
-def class_weights(classes: Collection[Any], given: Any) -> ClassWeight:
+def class_weights(
+    classes: Collection[object], given: str | Mapping[Any, float] | None
+) -> ClassWeight:
     if given is None or given == "balanced":
         return given
     if not isinstance(given, Mapping) or not all(0 < each < np.inf for each in given.values()):
@@ -153,7 +155,7 @@ class Classes:
     def outputs(self, logits: np.ndarray) -> np.ndarray:
         return class_logits(logits)
 
-    def columns(self, outputs: np.ndarray) -> dict[str, Any]:
+    def columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """A table of the predictions."""
         p = special.softmax(outputs, 1)
         chances = {f"P({name})": p[:, index] for index, name in enumerate(self.names)}
@@ -221,7 +223,7 @@ class Numbers:
         logits = np.asarray(logits, float)
         return np.exp(logits) if self.counts else logits
 
-    def columns(self, outputs: np.ndarray) -> dict[str, Any]:
+    def columns(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         return {"prediction": outputs[:, 0]}
 
     def spell(self, y: np.ndarray) -> np.ndarray:

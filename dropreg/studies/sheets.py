@@ -1,14 +1,15 @@
 """Tables for people to open in a spreadsheet."""
 
 import re
-from typing import Any
+from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 
 _FORMULA = re.compile(r"[=@]|[-+](?![\d.]*$)")
 
 
-def write_csv(frame: pd.DataFrame, destination: Any) -> None:
+def write_csv(frame: pd.DataFrame, destination: Path | TextIO) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     texts = {
         column: ["'" + cell if _FORMULA.match(cell) else cell for cell in cells]

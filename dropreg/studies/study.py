@@ -8,18 +8,21 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from dropreg.core.aliases import PathLike
 from dropreg.data.dataset import Dataset
 from dropreg.studies.predictor import MODEL_FILE, Predictor
 from dropreg.studies.scores import RegressionScores, Scores
 from dropreg.studies.sheets import write_csv
 from dropreg.training.response import ClassWeight
 from dropreg.training.setting import SOLVE
-from dropreg.training.storage import PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # What only some studies write, and so would be left over from an earlier one.
 _OPTIONAL = "comparison.png", "confusion.png", "roc.png", "fit.png", "weights.png", "weights.csv"
@@ -209,7 +212,7 @@ class Study:
         )
         return ["\n".join(lines), summary]
 
-    def _pictures(self) -> dict[str, Any]:
+    def _pictures(self) -> "dict[str, Figure]":
         from dropreg.studies import pictures  # matplotlib is slow to import
 
         data, title = self.data, self.chosen.removesuffix(", recalibrated")

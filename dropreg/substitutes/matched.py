@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_key
 from dropreg.core.names import by_name, name_of
 from dropreg.models.head import Head
@@ -28,7 +29,7 @@ _MOST_EXACT_LOGITS = 64
 
 def l2_strengths(
     model: Model,
-    x: Any,
+    x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
     weighted: bool = False,
@@ -37,7 +38,7 @@ def l2_strengths(
     noise: str | None = None,
     key: Array | None = None,
     progress: bool | None = None,
-) -> Any:
+) -> PyTree:
     r"""The L2 strength of each weight that approximates the penalty, at the model as it is now.
 
     .. math::
@@ -91,11 +92,11 @@ def l2_strengths(
     )
 
 
-def _is_real(leaf: Any) -> bool:
+def _is_real(leaf: ArrayLike) -> bool:
     return bool(jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating))
 
 
-def _like(strengths: Any, variables: Any) -> Any:
+def _like(strengths: PyTree, variables: PyTree) -> PyTree:
     """The strength of each array among the variables, which may be only those that are trained."""
     named = by_name(strengths)
     if unknown := [name for name in by_name(variables, named) if name not in named]:
@@ -103,7 +104,7 @@ def _like(strengths: Any, variables: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: named.get(name_of(path)), variables)
 
 
-def l2(strengths: Any, variables: Any) -> Array:
+def l2(strengths: PyTree, variables: PyTree) -> Array:
     r"""An L2 penalty with a strength for each weight, and no factor of ½.
 
     .. math::
@@ -129,7 +130,7 @@ def l2(strengths: Any, variables: Any) -> Array:
     return jnp.stack([term(strength, weights[name]) for name, strength in own.items()]).sum()
 
 
-def add_l2(strengths: Any) -> optax.GradientTransformation:
+def add_l2(strengths: PyTree) -> optax.GradientTransformation:
     r"""Adds the gradient of `l2` to an optimiser's gradients.
 
     .. math::
@@ -148,7 +149,7 @@ def add_l2(strengths: Any) -> optax.GradientTransformation:
         [-0.5]
     """
 
-    def update(gradients: Any, params: Any) -> Any:
+    def update(gradients: PyTree, params: PyTree) -> PyTree:
         if params is None:
             raise ValueError("add_l2 needs the weights; call update(gradients, state, params)")
         return jax.tree.map(

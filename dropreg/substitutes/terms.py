@@ -1,11 +1,10 @@
 """Dropout's explicit and implicit regularisers, as terms of a loss."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_key, is_traced
 from dropreg.models.sites import Keep
 from dropreg.routes import one_probe
@@ -36,7 +35,7 @@ def _weighted_sum(key: Array, question: Question, tempered: bool, **shares: Arra
 def loss(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree,
     y: ArrayLike,
     *,
     explicit: ArrayLike = 1.0,
@@ -80,7 +79,7 @@ def loss(
 def explicit(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree,
     y: ArrayLike,
     *,
     keep: Keep = None,
@@ -127,7 +126,7 @@ def explicit(
 def implicit(
     key: Array,
     model: Model,
-    x: Any,
+    x: PyTree,
     y: ArrayLike,
     *,
     keep: Keep = None,

@@ -5,13 +5,14 @@ import json
 import time
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath
 
+from dropreg.core.aliases import PathLike, PyTree
 from dropreg.core.checks import is_key
 from dropreg.core.names import by_name, name_of
 from dropreg.training import storage
@@ -22,7 +23,7 @@ from dropreg.training.history import Log
 _TIME_SHARE = 0.1
 
 
-def fingerprint(tree: Any) -> int:
+def fingerprint(tree: PyTree) -> int:
     """A checksum of the shapes, types and contents of a tree's arrays."""
     checksum = 0
     for leaf in map(np.asarray, jax.tree.leaves(tree)):
@@ -35,7 +36,7 @@ def fingerprint(tree: Any) -> int:
 class Checkpoint:
     """One file, tied to one run by `identity`: what the result depends on, by name."""
 
-    def __init__(self, path: storage.PathLike, identity: dict[str, Any]) -> None:
+    def __init__(self, path: PathLike, identity: dict[str, object]) -> None:
         self._path = Path(path)
         self._identity = json.loads(json.dumps(identity, default=str))
         self._due = 0.0
@@ -62,15 +63,15 @@ class Checkpoint:
                 "delete it or name another file"
             )
 
-        def saved(path: Any, leaf: Array) -> Array:
+        def saved(path: KeyPath, leaf: Array) -> Array:
             values = jnp.asarray(arrays[name_of(path)])
             return jax.random.wrap_key_data(values, dtype=leaf.dtype) if is_key(leaf) else values
 
         return jax.tree.map_with_path(saved, progress), log
 
     def _from_version_1(
-        self, identity: dict[str, Any], arrays: dict[str, Any], paths: list[str]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        self, identity: dict[str, object], arrays: dict[str, np.ndarray], paths: list[str]
+    ) -> tuple[dict[str, object], dict[str, np.ndarray]]:
         """It numbered its arrays, and knew an optax optimiser by a checksum that upgrades break."""
         own = self._identity["optimizer"]
         if isinstance(identity["optimizer"], int) and not isinstance(own, str):
@@ -91,7 +92,7 @@ def _by_path(progress: Progress) -> dict[str, Array]:
     return {name: jax.random.key_data(leaf) if is_key(leaf) else leaf for name, leaf in named}
 
 
-def _agree(name: str, saved: Any, own: Any) -> bool:
+def _agree(name: str, saved: object, own: object) -> bool:
     if name == "optimizer" and isinstance(saved, list) and isinstance(own, list):
         return len(saved) == len(own) and np.allclose(saved, own, 1e-3, 1e-30, equal_nan=True)
     return saved == own

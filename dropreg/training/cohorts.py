@@ -3,14 +3,16 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import ceil_div, even_split
 from dropreg.core.devices import block_entries, device_memory
 from dropreg.networks.network import OUTPUT, Network
@@ -117,11 +119,11 @@ def make_cohorts(
 
 
 @partial(jax.jit, static_argnums=(0, 2, 3))
-def _random_variables(model: Network, key: Array, features: int, dtype: Any) -> Any:
+def _random_variables(model: Network, key: Array, features: int, dtype: DTypeLike) -> PyTree:
     return model.init(jax.random.fold_in(key, 0), jnp.zeros((1, features), dtype))
 
 
-def initial_variables(run: Run, features: int, dtype: Any) -> Any:
+def initial_variables(run: Run, features: int, dtype: DTypeLike) -> PyTree:
     """Random variables, with layers of the same name copied from `setting.init`."""
     if run.setting.solves:
         kernel = np.zeros((features, run.setting.model.outputs), dtype)
@@ -138,7 +140,7 @@ def initial_variables(run: Run, features: int, dtype: Any) -> Any:
             f"{', '.join(variables['params'])}"
         )
 
-    def copy(path: Any, fresh: Array) -> Array:
+    def copy(path: KeyPath, fresh: Array) -> Array:
         collection, layer, name = (entry.key for entry in path)
         given = source.get(collection, {}).get(layer, {}).get(name, fresh)
         if np.shape(given) != fresh.shape:

@@ -1,12 +1,12 @@
 """The names of a data frame's columns, so that a later frame is not taken by position."""
 
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 Names = tuple[str, ...] | None
 
 
-def _names(frame: Any) -> Names:
+def _names(frame: object) -> Names:
     return tuple(map(str, frame.columns)) if hasattr(frame, "columns") else None
 
 
@@ -32,11 +32,11 @@ class Columns(NamedTuple):
     y: Names = None
 
     @staticmethod
-    def of(x: Any, y: Any = None) -> "Columns":
+    def of(x: object, y: object = None) -> "Columns":
         targets = _names(y)
         return Columns(_names(x), targets if targets and len(targets) > 1 else None)
 
-    def check(self, x: Any, y: Any = None) -> None:
+    def check(self, x: object, y: object = None) -> None:
         """Refuses frames with other columns."""
         for arguments in zip(self._fields, Columns.of(x, y), self, strict=True):
             _check(*arguments)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import ceil_div
 from dropreg.core.devices import replicate, spread
 from dropreg.core.masks import as_threefry
@@ -22,30 +25,30 @@ class Progress(NamedTuple):
     """A run's state and, under early stopping, its best variables with their validation loss."""
 
     state: State
-    best: tuple[Any, Array] | None
+    best: tuple[PyTree, Array] | None
 
 
-def _fold_batches(
-    visit: Callable[..., tuple[Any, Metrics]],
-    carry: Any,
+def _fold_batches[Carry](
+    visit: Callable[..., tuple[Carry, Metrics]],
+    carry: Carry,
     data: Data,
     batches: Batches,
-    dtype: Any,
+    dtype: DTypeLike,
     mesh: Mesh | None,
-) -> tuple[Any, Metrics, Metrics]:
+) -> tuple[Carry, Metrics, Metrics]:
     """Calls `visit(carry, index, x, y, mask)`; adds the mean and the first metrics."""
     size = batches.rows.shape[1]
 
     @jax.jit  # so that finding the metrics' names does not trace the step twice
-    def visit_batch(index: Array, carry: Any) -> tuple[Any, Metrics, Array]:
-        mask = index * size + jnp.arange(size, dtype=jnp.int32) < batches.count
+    def visit_batch(index: Array, carry: Carry) -> tuple[Carry, Metrics, Array]:
+        mask = index * size + jnp.arange(size, dtype=jnp.int32) < batches.real_rows
         rows, mask = spread((batches.rows[index], mask), mesh)
         x, y = jax.tree.map(lambda array: array.at[rows].get(mode="clip"), (data.x, data.y))
         x, y = spread((scale(x, data.scaling, dtype), y), mesh)
         carry, metrics = visit(carry, batches.first_step + index, x, y, mask)
         return replicate(carry, mesh), metrics, mask.sum().astype(dtype)
 
-    def body(index: Array, loop: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+    def body(index: Array, loop: tuple[Carry, Array, Array]) -> tuple[Carry, Array, Array]:
         carry, table, counts = loop
         carry, metrics, count = visit_batch(index, carry)
         row = jnp.stack([metrics[name] for name in names])
@@ -53,13 +56,13 @@ def _fold_batches(
 
     names = sorted(jax.eval_shape(visit_batch, jnp.int32(0), carry)[1])
     table = jnp.zeros((len(batches.rows), len(names)), dtype)
-    steps = ceil_div(batches.count, size)
+    steps = ceil_div(batches.real_rows, size)
     carry, table, counts = jax.lax.fori_loop(jnp.int32(0), steps, body, (carry, table, table[:, 0]))
     means = (table * counts[:, None]).sum(0) / counts.sum()
     return carry, dict(zip(names, means, strict=True)), dict(zip(names, table[0], strict=True))
 
 
-def _over_runs(function: Callable[..., Any], own: Any, mesh: Mesh | None) -> Any:
+def _over_runs[Result](function: Callable[..., Result], own: PyTree, mesh: Mesh | None) -> Result:
     """`function(own, mesh)` for each run. The mesh takes the runs, or a single run's batches."""
     if len(jax.tree.leaves(own)[0]) > 1:
         return spread(jax.vmap(lambda own: function(own, None))(spread(own, mesh)), mesh)
@@ -68,7 +71,7 @@ def _over_runs(function: Callable[..., Any], own: Any, mesh: Mesh | None) -> Any
     return replicate(jax.tree.map(lambda leaf: leaf[None], result), mesh)
 
 
-def _dtype(variables: Any) -> Any:
+def _dtype(variables: PyTree) -> np.dtype:
     return jax.tree.leaves(variables["params"])[0].dtype
 
 
@@ -85,12 +88,12 @@ def train_runs(
     """Runs that share one key, and so one order of rows, also share each batch."""
     shared = len(keys) == 1
 
-    def run(own: Any, mesh: Mesh | None) -> tuple[State, Metrics]:
+    def run(own: PyTree, mesh: Mesh | None) -> tuple[State, Metrics]:
         recipe, state, driver = own
         key, rows = (keys[0], batches.rows[0]) if shared else driver
         key = jax.random.fold_in(as_threefry(key), epoch)
 
-        def train(state: State, index: Array, *batch: Any) -> tuple[State, Metrics]:
+        def train(state: State, index: Array, *batch: PyTree) -> tuple[State, Metrics]:
             return recipe.step(jax.random.fold_in(key, index), state, *batch)
 
         order, dtype = batches._replace(rows=rows), _dtype(state.variables)
@@ -106,10 +109,10 @@ def train_runs(
 
 @partial(jax.jit, static_argnums=0)
 def validate_runs(
-    mesh: Mesh | None, recipes: Recipe, variables: Any, data: Data, batches: Batches
+    mesh: Mesh | None, recipes: Recipe, variables: PyTree, data: Data, batches: Batches
 ) -> Metrics:
-    def run(variables: Any, mesh: Mesh | None) -> Metrics:
-        def validate(_: None, __: Array, *batch: Any) -> tuple[None, Metrics]:
+    def run(variables: PyTree, mesh: Mesh | None) -> Metrics:
+        def validate(_: None, __: Array, *batch: PyTree) -> tuple[None, Metrics]:
             return None, measure(recipes.model, variables, *batch)[0]
 
         order = batches._replace(rows=batches.rows[0])
@@ -119,7 +122,7 @@ def validate_runs(
         return replicate(_over_runs(run, variables, mesh), mesh)
 
 
-def as_validation(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def as_validation[Values](metrics: Mapping[str, Values]) -> dict[str, Values]:
     return {f"validation_{name}": values for name, values in metrics.items()}
 
 
@@ -160,8 +163,8 @@ def train_epochs(
 
 @partial(jax.jit, donate_argnums=0)
 def keep_best(
-    best: tuple[Any, Array], variables: Any, loss: Array, active: Array
-) -> tuple[Any, Array]:
+    best: tuple[PyTree, Array], variables: PyTree, loss: Array, active: Array
+) -> tuple[PyTree, Array]:
     loss = loss.astype(best[1].dtype)
     choose = partial(jax.vmap(jnp.where), active & (loss < best[1]))
     return jax.tree.map(choose, (variables, loss), best)
@@ -169,9 +172,9 @@ def keep_best(
 
 @partial(jax.jit, static_argnums=(0, 3))
 def start_runs(
-    mesh: Mesh | None, recipes: Recipe, variables: list[Any], early_stopping: bool
+    mesh: Mesh | None, recipes: Recipe, variables: list[PyTree], early_stopping: bool
 ) -> Progress:
-    def start(own: tuple[Recipe, Any], _: Mesh | None) -> Progress:
+    def start(own: tuple[Recipe, PyTree], _: Mesh | None) -> Progress:
         recipe, variables = own
         unbeaten = jnp.full((), jnp.inf, _dtype(variables))
         return Progress(recipe.start(variables), (variables, unbeaten) if early_stopping else None)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 from jax.sharding import Mesh
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.blocks import ceil_div
 from dropreg.core.devices import device_memory, replicate
 from dropreg.training.scaling import Scaling
@@ -19,21 +21,21 @@ _PARTS_IN_RESIDENCE = 4
 
 
 class Data(NamedTuple):
-    x: Any
-    y: Any
+    x: Array | np.ndarray
+    y: PyTree
     scaling: Scaling | None
 
 
 class Batches(NamedTuple):
-    """Row numbers, (orders, capacity, batch size), of which the first `count` are real.
+    """Row numbers, (orders, capacity, batch size), of which the first `real_rows` count.
 
     The capacity fits all rows of the data, so that every fold runs the same program. `first_step`
     is the place of the first batch in its epoch.
     """
 
-    rows: Any
-    count: Any
-    first_step: Any
+    rows: Array | np.ndarray
+    real_rows: np.int32 | Array
+    first_step: np.int32 | Array
 
     @staticmethod
     def of(rows: np.ndarray, size: int, total: int, first_step: int = 0) -> "Batches":
@@ -53,7 +55,9 @@ def resident_bytes() -> int:
 class Feed:
     """Inputs, targets and scaling, on the device if they fit, and otherwise on the host."""
 
-    def __init__(self, x: np.ndarray, y: Any, scaling: Scaling | None, mesh: Mesh | None) -> None:
+    def __init__(
+        self, x: np.ndarray, y: PyTree, scaling: Scaling | None, mesh: Mesh | None
+    ) -> None:
         self.streams, self._mesh = x.nbytes > resident_bytes(), mesh
         self.data = Data(x, y, scaling) if self.streams else self._place(Data(x, y, scaling))
 

@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PathLike, PyTree
 from dropreg.core.checks import check_inputs, check_name, is_traced
 from dropreg.core.numerics import full_precision
 from dropreg.models.head import Head
@@ -32,7 +33,7 @@ _PLAIN_FIELDS = "options", "path", "path_reason", "diverged_at", "best_epoch"
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _forward(
-    model: Network, field: str, variables: Any, scaling: Scaling | None, x: Array
+    model: Network, field: str, variables: PyTree, scaling: Scaling | None, x: Array
 ) -> Array:
     x = scale(x, scaling, jax.tree.leaves(variables["params"])[0].dtype)
     with full_precision():
@@ -41,7 +42,9 @@ def _forward(
     return getattr(outputs, field)
 
 
-def forward(model: Network, field: str, variables: Any, scaling: Scaling | None, x: Any) -> Array:
+def forward(
+    model: Network, field: str, variables: PyTree, scaling: Scaling | None, x: Array | np.ndarray
+) -> Array:
     """One field of the model's `Outputs` without dropout, a block of rows at a time."""
     variables = jax.device_put(variables)
     blocks = slices(len(x), max(x.shape[1], 1024))
@@ -49,7 +52,7 @@ def forward(model: Network, field: str, variables: Any, scaling: Scaling | None,
     return jnp.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-def class_indices(model: Network, logits: Any) -> Any:
+def class_indices(model: Network, logits: Array | np.ndarray) -> Array | np.ndarray:
     if model.objective.activation == "softmax":
         return logits.argmax(-1)
     labels = (logits > 0).astype(np.int32)
@@ -76,7 +79,7 @@ class Fitted:
     """
 
     model: Network
-    variables: dict[str, Any]
+    variables: dict[str, PyTree]
     scaling: Scaling | None
     regularizer: Regularizer
     options: dict[str, Any]
@@ -110,7 +113,7 @@ class Fitted:
         strengths = self.regularizer.strengths(self.model).items()
         return {layer: value for (field, layer), value in strengths if field == "keep"}
 
-    def _check(self, x: ArrayLike) -> Any:
+    def _check(self, x: ArrayLike) -> Array | np.ndarray:
         if not usable(self.diverged_at, self.best_epoch):
             raise ValueError(f"this model's training diverged in epoch {self.diverged_at}")
         self.columns.check(x)
@@ -181,11 +184,13 @@ class Fitted:
         if self.model.unsupervised:
             raise ValueError("an Autoencoder has no output layer with targets to measure")
 
-    def under_dropout(self, x: Any, y: Any, keep: Keep) -> tuple[DropoutNet, Any, Any, Keep]:
+    def under_dropout(
+        self, x: ArrayLike, y: ArrayLike | None, keep: Keep
+    ) -> tuple[DropoutNet, Array | np.ndarray, ArrayLike | None, Keep]:
         """The arguments of a penalty function, for this model as a network."""
         self._check_supervised()
         hidden = [layer.name for layer in layers_of(self.model) if layer.hidden]
-        keeps: dict[str, Any] = self.keep
+        keeps = dict[str, ArrayLike](self.keep)
         if isinstance(keep, Mapping):
             keeps |= select_sites(keep, [INPUT, *hidden])
         elif keep is not None:
@@ -198,11 +203,11 @@ class Fitted:
         acting = net.sites(x)
         return net, x, y, {name: value for name, value in keeps.items() if name in acting}
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes one file, atomically, that `dropreg.load` opens."""
         storage.write(path, "model", *self.pack())
 
-    def pack(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def pack(self) -> tuple[dict[str, object], dict[str, np.ndarray]]:
         name = type(self.model).__name__
         if MODELS.get(name) is not type(self.model):
             raise TypeError(f"only dropreg's own models can be saved, not {name}")
@@ -216,7 +221,7 @@ class Fitted:
             "missing": self.scaling.missing if self.scaling else None,
             "columns": self.columns,
         }
-        tree: dict[str, Any] = {"variables": self.variables}
+        tree: dict[str, PyTree] = {"variables": self.variables}
         if self.scaling:
             parts = {
                 name: getattr(self.scaling, name) for name in ("offset", "factor", "fence", "usual")
@@ -245,7 +250,7 @@ class Fitted:
         )
 
 
-def load(path: storage.PathLike) -> Fitted:
+def load(path: PathLike) -> Fitted:
     """Opens a saved model, from this version or an earlier one. No code in the file is run.
 
     Args:

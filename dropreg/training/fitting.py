@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from dropreg.core.aliases import PathLike
 from dropreg.core.checks import check_inputs, check_key
 from dropreg.core.devices import check_mesh
 from dropreg.networks.models import BasicNetwork
@@ -23,7 +24,6 @@ from dropreg.training.response import Response
 from dropreg.training.scaling import Standardize, check_values
 from dropreg.training.setting import Setting
 from dropreg.training.step import check_model_targets
-from dropreg.training.storage import PathLike
 from dropreg.training.workspace import Outcome, Workspace
 
 Validation = tuple[ArrayLike, ArrayLike | None]
@@ -135,7 +135,12 @@ def sweep(
 
 
 def fit_run(
-    run: Run, x: Any, y: Any, response: Response, progress: bool | None, tried: Sequence[Run] = ()
+    run: Run,
+    x: ArrayLike,
+    y: ArrayLike | None,
+    response: Response,
+    progress: bool | None,
+    tried: Sequence[Run] = (),
 ) -> Fitted:
     """If it was solved among those `tried`, it is so again, since that program is compiled."""
     together = run.setting.solves and run in tried
@@ -163,7 +168,9 @@ def check_standardize(standardize: bool | Standardize) -> Standardize | None:
     return Standardize() if standardize else None
 
 
-def check_data(runs: list[Run], x: Any, y: Any, prefix: str = "") -> tuple[np.ndarray, Any]:
+def check_data(
+    runs: list[Run], x: ArrayLike, y: ArrayLike | None, prefix: str = ""
+) -> tuple[np.ndarray, np.ndarray | None]:
     standardize = runs[0].standardize
     for run in runs:
         if isinstance(run.setting.init, Fitted):
@@ -177,8 +184,8 @@ def check_data(runs: list[Run], x: Any, y: Any, prefix: str = "") -> tuple[np.nd
 
 def _jobs(
     runs: list[Run],
-    x: Any,
-    y: Any,
+    x: ArrayLike,
+    y: ArrayLike | None,
     validation: Validation | None,
     mesh: Mesh | None,
     response: Response | None = None,

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -51,7 +53,7 @@ class Log:
             if losses[-1] < (losses[self.best_epoch - 1] if self.best_epoch else math.inf):
                 self.best_epoch = self.epochs
 
-    def add(self, metrics: dict[str, float]) -> None:
+    def add(self, metrics: Mapping[str, SupportsFloat]) -> None:
         for name, value in metrics.items():
             self.columns.setdefault(name, []).append(float(value))
 

@@ -1,8 +1,8 @@
 """Training on some rows and predicting others, with nothing fitted to the latter."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,8 @@ class HeldOut(NamedTuple):
 
 def hold_out(
     runs: Sequence[Run],
-    x: Any,
-    y: Any,
+    x: np.ndarray,
+    y: np.ndarray,
     fold: np.ndarray,
     left_out: Sequence[tuple[int, ...]],
     *,
@@ -41,7 +41,7 @@ def hold_out(
     models also give theirs there.
     """
     tests, jobs = [np.isin(fold, folds) for folds in left_out], []
-    firsts: dict[Any, Workspace] = {}
+    firsts: dict[Hashable, Workspace] = {}
     for scaler in dict.fromkeys(run.standardize for run in runs):
         cohorts = make_cohorts([run for run in runs if run.standardize == scaler], *x.shape)
         for folds, is_test in zip(left_out, tests, strict=True):

@@ -7,13 +7,15 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from tqdm import tqdm
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.devices import for_thread, on_cpu, replicate
 from dropreg.core.progress import progress_bar
 from dropreg.training.checkpoint import Checkpoint
@@ -31,12 +33,12 @@ from dropreg.training.feeding import Batches
 from dropreg.training.fitted import Fitted
 from dropreg.training.history import Log
 from dropreg.training.solving import solve
-from dropreg.training.step import State
+from dropreg.training.step import Metrics, State
 from dropreg.training.workspace import Outcome, Workspace
 
 # Rows times weights: a call then lasts a fraction of a second on a CPU, so progress still shows.
 _WORK_IN_A_CALL, _MOST_EPOCHS_IN_A_CALL = 2**30, 32
-Monitor = Callable[[Fitted], Mapping[str, Any]]
+Monitor = Callable[[Fitted], Mapping[str, SupportsFloat]]
 
 
 class Split(NamedTuple):
@@ -61,7 +63,7 @@ class Job(NamedTuple):
     test: np.ndarray | None = None
 
 
-def _pool(parts: list[tuple[int, Mapping[str, Any]]]) -> dict[str, np.ndarray]:
+def _pool(parts: list[tuple[np.int32, Metrics]]) -> dict[str, np.ndarray]:
     """The metrics of an epoch from those of its parts, each with its number of rows."""
     counts, metrics = zip(*jax.device_get(parts), strict=True)
     if len(parts) == 1:
@@ -76,28 +78,30 @@ def _orders(job: Job, epoch: int) -> np.ndarray:
 
 
 def _streamed_epoch(
-    job: Job, state: State, keys: Any, epoch: int, batch_size: int
+    job: Job, state: State, keys: Array, epoch: int, batch_size: int
 ) -> tuple[State, dict[str, np.ndarray]]:
     cohort, validation, mesh = job.cohort, job.split.validation, job.workspace.mesh
-    feed, parts, watched = job.workspace.feed(cohort.path), list[Any](), list[Any]()
+    feed = job.workspace.feed(cohort.path)
+    parts: list[tuple[np.int32, Metrics]] = []
+    watched: list[tuple[np.int32, Metrics]] = []
     for data, batches in feed.parts(_orders(job, epoch), batch_size):
         jax.block_until_ready(parts[-1:])  # so that parts do not pile up on the device
         state, metrics = train_runs(
             mesh, cohort.recipes, state, keys, np.int32(epoch), data, batches
         )
-        parts.append((batches.count, metrics))
+        parts.append((batches.real_rows, metrics))
     if validation is None:
         return state, _pool(parts)
     for data, batches in feed.parts(validation[None], batch_size):
         jax.block_until_ready(watched[-1:])
         watched.append(
-            (batches.count, validate_runs(mesh, cohort.recipes, state.variables, data, batches))
+            (batches.real_rows, validate_runs(mesh, cohort.recipes, state.variables, data, batches))
         )
     return state, _pool(parts) | as_validation(_pool(watched))
 
 
 def _epochs(
-    job: Job, state: State, keys: Any, first: int, most: int
+    job: Job, state: State, keys: Array, first: int, most: int
 ) -> tuple[State, list[dict[str, np.ndarray]]]:
     """One epoch, or several if they are small, with the metrics of each."""
     cohort, validation, rows = job.cohort, job.split.validation, len(job.workspace.x)
@@ -143,7 +147,7 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     if checkpoint:
         progress, logs[0] = checkpoint.restore(progress, logs[0], setting.epochs)
 
-    def outcomes(variables: Any) -> list[Outcome]:
+    def outcomes(variables: PyTree) -> list[Outcome]:
         variables = jax.tree.map(np.array, replicate(variables, mesh))
         return [
             Outcome(

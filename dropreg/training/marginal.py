@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
-from typing import Any
 
 import jax
 from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.targets import Targets
 from dropreg.models.adapters import Forward
 from dropreg.models.linear import Linear
@@ -38,7 +38,7 @@ class _Marking(Wiring):
 
 @lru_cache(maxsize=64)
 def _forward(model: Network, sites: frozenset[str]) -> Forward:
-    def thinned(arrays: tuple[Any, Scaling | None], x: Array, _key: Array) -> Array:
+    def thinned(arrays: tuple[PyTree, Scaling | None], x: Array, _key: Array) -> Array:
         variables, scaling = arrays
         x = scale(x, scaling, jax.tree.leaves(variables["params"])[0].dtype)
         outputs = model.apply(variables, x, _Marking(None, sites=sites), method="forward")
@@ -49,7 +49,7 @@ def _forward(model: Network, sites: frozenset[str]) -> Forward:
 
 
 def as_net(
-    model: Network, variables: Any, scaling: Scaling | None, sites: Collection[str]
+    model: Network, variables: PyTree, scaling: Scaling | None, sites: Collection[str]
 ) -> DropoutNet:
     objective, forward = model.objective, _forward(model, frozenset(sites))
     return DropoutNet((variables, scaling), forward, objective.activation, objective.loss)
@@ -82,7 +82,7 @@ _TERMS: dict[str, Callable[[Case, Array], Array]] = {
 def marginal_penalties(
     name: str,
     model: Network,
-    variables: Any,
+    variables: PyTree,
     training: Training,
     x: Array,
     targets: Targets,

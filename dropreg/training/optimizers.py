@@ -1,12 +1,13 @@
 """SGD and Adam with Keras's arithmetic, and telling any optax transformations apart."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
+
+from dropreg.core.aliases import PyTree
 
 DEFAULT_LEARNING_RATES = {"sgd": 0.01, "adam": 0.001}
 
@@ -16,7 +17,9 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-7
 def _adam(learning_rate: Array) -> optax.GradientTransformation:
     """Unlike `optax.adam`, ε is added before the bias correction."""
 
-    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        gradients: PyTree, state: optax.OptState, params: PyTree = None
+    ) -> tuple[PyTree, optax.OptState]:
         count = state.count + 1
         first = optax.tree.update_moment(gradients, state.mu, _BETA_1, 1)
         second = optax.tree.update_moment(gradients, state.nu, _BETA_2, 2)
@@ -38,36 +41,36 @@ def get_optimizer(
     return optax.with_extra_args_support(optimizer)
 
 
-def behaviour(optimizer: optax.GradientTransformation, shapes: Any) -> list[float]:
+def behaviour(optimizer: optax.GradientTransformation, shapes: PyTree) -> list[float]:
     """The sizes of its updates and state on fixed problems, which upgrades of JAX leave alone.
 
     Late steps show schedules, gradients of 0 show decay, small ones ε, and large ones clipping.
     """
     optimizer = optax.with_extra_args_support(optimizer)
 
-    def small(leaf: Any) -> Array:
+    def small(leaf: jax.ShapeDtypeStruct) -> Array:
         shape = np.minimum(leaf.shape, 3)
         return jnp.cos(jnp.arange(shape.prod(), dtype=leaf.dtype)).reshape(shape)
 
-    def size(leaves: Any) -> Array:
+    def size(leaves: PyTree) -> Array:
         numeric = [
             leaf for leaf in jax.tree.leaves(leaves) if jnp.issubdtype(leaf.dtype, jnp.number)
         ]
         return jnp.array([jnp.abs(leaf).sum().astype(float) for leaf in numeric])
 
     def probe(step: Array, scale: Array) -> Array:
-        def loss(params: Any) -> Array:
+        def loss(params: PyTree) -> Array:
             squares = optax.tree.sum(jax.tree.map(lambda leaf: (leaf - 2) ** 2, params))
             return scale.astype(squares.dtype) * squares
 
-        def update(state: Any, _: None) -> tuple[Any, Array]:
+        def update(state: optax.OptState, _: None) -> tuple[optax.OptState, Array]:
             value, grad = jax.value_and_grad(loss)(params)
             updates, state = optimizer.update(
                 grad, state, params, value=value, grad=grad, value_fn=loss
             )
             return state, size(updates).sum()
 
-        def advanced(leaf: Any) -> Any:
+        def advanced(leaf: ArrayLike) -> ArrayLike:
             counts = jnp.ndim(leaf) == 0 and jnp.result_type(leaf) == jnp.int32
             return step if counts else leaf
 

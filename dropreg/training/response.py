@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dropreg.core.aliases import PyTree
 from dropreg.networks.network import OUTPUT
 
 ClassWeight = str | tuple[float, ...] | None
@@ -13,11 +14,13 @@ ClassWeight = str | tuple[float, ...] | None
 class Weighted(NamedTuple):
     """Targets, with a weight on each row's loss."""
 
-    y: Any
-    weights: Any
+    y: np.ndarray
+    weights: np.ndarray
 
 
-def row_weights(class_weight: ClassWeight, y: np.ndarray, rows: Any = slice(None)) -> np.ndarray:
+def row_weights(
+    class_weight: ClassWeight, y: np.ndarray, rows: np.ndarray | slice = slice(None)
+) -> np.ndarray:
     """For all of y, with a mean of 1 over `rows`, where "balanced" classes weigh the same."""
     if class_weight is None:
         return np.ones(len(y))
@@ -37,7 +40,7 @@ class Unit(NamedTuple):
     def restore(self, outputs: np.ndarray) -> np.ndarray:
         return outputs if self == Unit() else self.offset + self.size * outputs.astype(float)
 
-    def fold_into(self, variables: Any) -> Any:
+    def fold_into(self, variables: PyTree) -> PyTree:
         """Variables whose outputs are in the target's own unit."""
         if self == Unit():
             return variables
@@ -55,7 +58,7 @@ class Response:
     rescale: bool = False
     class_weight: ClassWeight = None
 
-    def fit(self, y: Any, rows: np.ndarray) -> tuple[Any, Unit]:
+    def fit(self, y: Any, rows: np.ndarray) -> tuple[np.ndarray | Weighted | None, Unit]:
         if self.rescale:
             unit = Unit(float(y[rows].mean()), float(y[rows].std()) or 1.0)
             return (y - unit.offset) / unit.size, unit

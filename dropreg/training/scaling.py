@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from dropreg.core.blocks import even_split
 from dropreg.core.checks import check_finite, is_traced
@@ -26,11 +27,11 @@ def slices(length: int, other: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def float_type(x: Any) -> np.dtype:
+def float_type(x: Array | np.ndarray) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if x.dtype == np.float64 else "f"))
 
 
-def _is_missing(x: Any, missing: str | int | None) -> Any:
+def _is_missing(x: Array | np.ndarray, missing: str | int | None) -> Array | np.ndarray:
     return x != x if missing == "nan" else x == missing
 
 
@@ -42,11 +43,11 @@ class Scaling:
     With a `fence`, (2, d), x is first clipped to it. `usual` is then each column's usual range.
     """
 
-    offset: Any
-    factor: Any
+    offset: Array | np.ndarray
+    factor: Array | np.ndarray
     missing: str | int | None = dataclasses.field(default=None, metadata={"static": True})
-    fence: Any = None
-    usual: Any = None
+    fence: Array | np.ndarray | None = None
+    usual: Array | np.ndarray | None = None
 
     def columns(self, block: slice) -> "Scaling":
         return jax.tree.map(lambda part: part[..., block], self)
@@ -61,7 +62,7 @@ class Summary(NamedTuple):
     usual: np.ndarray | None
 
 
-def scale(x: Array, scaling: Scaling | None, dtype: Any) -> Array:
+def scale(x: Array, scaling: Scaling | None, dtype: DTypeLike) -> Array:
     if scaling is None:
         return x.astype(dtype)
     scaled = x.astype(dtype)
@@ -89,7 +90,7 @@ def find_origin(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
     return np.where(flattened, low, 0) if flattened.any() else None
 
 
-def check_values(argument: str, x: Any, missing: str | int | None) -> None:
+def check_values(argument: str, x: Array | np.ndarray, missing: str | int | None) -> None:
     """Refuses infinities, and NaN unless it marks a missing entry."""
     if missing != "nan" or is_traced(x):
         check_finite(argument, x)
@@ -121,14 +122,16 @@ class Standardize:
             code = "nan" if math.isnan(self.missing) else int(self.missing)
             object.__setattr__(self, "code", code)
 
-    def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
+    def ranges(
+        self, x: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The fence and the usual range, if any."""
         return None, None
 
-    def fit(self, x: Any, rows: np.ndarray) -> Scaling:
+    def fit(self, x: np.ndarray, rows: np.ndarray) -> Scaling:
         return self.scaling(self.summarise(x, rows))
 
-    def summarise(self, x: Any, rows: np.ndarray) -> Summary:
+    def summarise(self, x: np.ndarray, rows: np.ndarray) -> Summary:
         weights = np.bincount(rows, minlength=len(x)).astype(float_type(x))
         fence, usual = self.ranges(x, rows)
         blocks = [
@@ -159,7 +162,9 @@ def tame_range(usual: np.ndarray) -> np.ndarray:
     return usual + _WILD * np.outer([-1, 1], high - low)
 
 
-def _trimmed(ordered: np.ndarray, last: np.ndarray, below: Any, above: Any) -> np.ndarray:
+def _trimmed(
+    ordered: np.ndarray, last: np.ndarray, below: int | np.ndarray, above: int | np.ndarray
+) -> np.ndarray:
     """The ends of sorted rows, without so many values at each."""
     return np.nan_to_num(ordered[np.arange(len(last)), np.stack([below, last - above])])
 
@@ -172,7 +177,9 @@ class Fenced(Standardize):
     leverage than it has. In other columns, new values stop where they would become wild.
     """
 
-    def ranges(self, x: Any, rows: np.ndarray) -> tuple[Any, Any]:
+    def ranges(
+        self, x: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
         parts, dtype = [], float_type(x)
         largest = float(np.finfo(dtype).max)
         for columns in slices(x.shape[1], len(rows)):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_name, is_traced
 from dropreg.networks.network import Network, layers_of
 from dropreg.networks.regularizer import Regularizer, Strengths
@@ -48,7 +49,7 @@ class Setting:
     batch_size: int = 32
     patience: int | None = None
     shuffle: bool = True
-    init: Any = dataclasses.field(default=None, repr=False)
+    init: PyTree = dataclasses.field(default=None, repr=False)
     row_space: bool = True
     compute_dtype: str = "float32"
 

@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +39,10 @@ class _Data(NamedTuple):
         slopes: The loss's gradient in the logits when only the bias is fitted.
     """
 
-    x: Any
-    y: Any
-    shares: Any
-    slopes: Any
+    x: Array | np.ndarray
+    y: Array | np.ndarray
+    shares: Array | np.ndarray
+    slopes: Array | np.ndarray
 
 
 def _data(model: Network, workspace: Workspace, path: str, *parts: np.ndarray | None) -> _Data:

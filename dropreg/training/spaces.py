@@ -4,12 +4,13 @@ The second is derived in theory/row-space.md.
 """
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.linalg
+from jax import Array
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.devices import on_cpu
 from dropreg.core.numerics import matmul
 from dropreg.networks.network import INPUT, Network, layers_of
@@ -52,10 +53,10 @@ def choose_path(setting: Setting, rows: int, features: int) -> tuple[str, str]:
 class Direct:
     """The inputs as they are, scaled a batch at a time."""
 
-    def __init__(self, x: Any, scaling: Scaling | None) -> None:
+    def __init__(self, x: np.ndarray, scaling: Scaling | None) -> None:
         self.inputs, self.scaling = x, scaling
 
-    def enter(self, model: Network, variables: Any) -> Any:
+    def enter(self, model: Network, variables: PyTree) -> PyTree:
         return variables
 
 
@@ -73,11 +74,11 @@ def _factor(gram: np.ndarray, rounding: float) -> np.ndarray:
             rounding *= 4
 
 
-def _product(left: Any, right: Any) -> np.ndarray:
+def _product(left: Array | np.ndarray, right: Array | np.ndarray) -> np.ndarray:
     return left @ right if isinstance(left, np.ndarray) else np.asarray(matmul(left, right))
 
 
-def _add_squares(total: Any, block: Any) -> Any:
+def _add_squares(total: Array | np.ndarray | None, block: Array | np.ndarray) -> Array | np.ndarray:
     if not isinstance(block, np.ndarray):
         return matmul(block, block.T) + (0 if total is None else total)
     # BLAS computes one triangle at half the cost; XLA cannot.
@@ -93,12 +94,12 @@ class RowSpace:
 
     scaling = None
 
-    def __init__(self, x: Any, scaling: Scaling | None) -> None:
+    def __init__(self, x: np.ndarray, scaling: Scaling | None) -> None:
         self._x, self._scaling, self._dtype = x, scaling, float_type(x)
         self._root = _factor(self._gram(), float(np.finfo(self._dtype).eps))
         self.inputs = np.pad(self._root.astype(self._dtype), [(0, 0), (0, 1)])
 
-    def _blocks(self) -> Iterator[tuple[slice, Any]]:
+    def _blocks(self) -> Iterator[tuple[slice, Array | np.ndarray]]:
         """On an accelerator they stay there, and so do the products with them."""
         for columns in slices(*self._x.shape[::-1]):
             scaling = self._scaling and self._scaling.columns(columns)
@@ -115,7 +116,7 @@ class RowSpace:
             total += np.asarray(recent)
         return total
 
-    def _solve(self, values: Any, transpose: bool) -> np.ndarray:
+    def _solve(self, values: np.ndarray, transpose: bool) -> np.ndarray:
         return scipy.linalg.solve_triangular(
             self._root, np.asarray(values, float), trans=transpose, lower=True, check_finite=False
         )
@@ -140,10 +141,10 @@ class RowSpace:
             lifted[columns] += _product(block.T, weights)
         return lifted
 
-    def enter(self, model: Network, variables: Any) -> Any:
+    def enter(self, model: Network, variables: PyTree) -> PyTree:
         return _map_first_layers(model, lambda _, kernel: self._reduce(kernel), variables)
 
-    def leave(self, model: Network, variables: Any, start: Any, entered: Any) -> Any:
+    def leave(self, model: Network, variables: PyTree, start: PyTree, entered: PyTree) -> PyTree:
         """Full-size variables, given the full-size `start` and what `enter` made of it."""
 
         def lift(name: str, kernel: np.ndarray) -> np.ndarray:
@@ -154,7 +155,9 @@ class RowSpace:
         return _map_first_layers(model, lift, variables)
 
 
-def _map_first_layers(model: Network, function: Any, variables: Any) -> Any:
+def _map_first_layers(
+    model: Network, function: Callable[[str, np.ndarray], np.ndarray], variables: PyTree
+) -> PyTree:
     first = {layer.name for layer in layers_of(model) if layer.reads_input}
     params = map_kernels(
         variables["params"],

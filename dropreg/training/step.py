@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
+from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_finite, check_inputs, check_key, valid_keep
 from dropreg.core.masks import as_threefry
 from dropreg.core.numerics import full_precision
@@ -28,16 +30,20 @@ Metrics = dict[str, Array]
 class State(NamedTuple):
     """Flax variables ("params", and "batch_stats" under batch norm) and the optimiser's state."""
 
-    variables: dict[str, Any]
-    optimizer: Any
+    variables: dict[str, PyTree]
+    optimizer: optax.OptState
 
 
-def model_targets(model: Network, y: Any, rows: int, dtype: Any, argument: str = "y") -> Targets:
+def model_targets(
+    model: Network, y: ArrayLike, rows: int, dtype: DTypeLike, argument: str = "y"
+) -> Targets:
     shape = rows, model.outputs
     return check_targets(model.objective, y, shape, dtype, argument=argument, may_ignore=False)
 
 
-def check_model_targets(model: Network, y: Any, rows: int, argument: str = "y") -> Any:
+def check_model_targets(
+    model: Network, y: ArrayLike | None, rows: int, argument: str = "y"
+) -> Array | np.ndarray | None:
     """They stay in the form in which they were given."""
     if model.unsupervised != (y is None):
         need = "takes no targets" if model.unsupervised else "needs targets"
@@ -56,14 +62,14 @@ def row_accuracies(objective: Objective, z: Array, y: Array) -> Array:
 
 def measure(
     model: Network,
-    variables: Any,
+    variables: PyTree,
     x: Array,
-    y: Any,
+    y: PyTree,
     mask: Array,
     training: Training | None = None,
     penalty: str | None = None,
     bfloat16: bool = False,
-) -> tuple[Metrics, Any]:
+) -> tuple[Metrics, PyTree]:
     """Means over the real rows of a batch, and the new batch statistics.
 
     With `penalty`, that route's value is added to the loss, and no masks are drawn.
@@ -99,7 +105,7 @@ class Recipe:
 
     numbers: Strengths
     model: Network = dataclasses.field(metadata={"static": True})
-    optimizer: Any = dataclasses.field(metadata={"static": True})
+    optimizer: str | optax.GradientTransformation = dataclasses.field(metadata={"static": True})
     penalty: str | None = dataclasses.field(metadata={"static": True})
     compute_dtype: str = dataclasses.field(metadata={"static": True})
 
@@ -113,22 +119,22 @@ class Recipe:
             setting.compute_dtype,
         )
 
-    def _prepare(self, params: Any) -> tuple[Strengths, optax.GradientTransformationExtraArgs]:
+    def _prepare(self, params: PyTree) -> tuple[Strengths, optax.GradientTransformationExtraArgs]:
         dtype = jax.tree.leaves(params)[0].dtype
         numbers = {place: jnp.asarray(value, dtype) for place, value in self.numbers.items()}
         return numbers, get_optimizer(self.optimizer, numbers[LEARNING_RATE], numbers.get(MOMENTUM))
 
-    def start(self, variables: Any) -> State:
+    def start(self, variables: PyTree) -> State:
         return State(variables, self._prepare(variables["params"])[1].init(variables["params"]))
 
     def step(
-        self, key: Array, state: State, x: Array, y: Any, mask: Array
+        self, key: Array, state: State, x: Array, y: PyTree, mask: Array
     ) -> tuple[State, Metrics]:
         params = state.variables["params"]
         numbers, optimizer = self._prepare(params)
         keep = {layer: value for (field, layer), value in numbers.items() if field == "keep"}
 
-        def objective(params: Any) -> tuple[Array, tuple[Metrics, Any]]:
+        def objective(params: PyTree) -> tuple[Array, tuple[Metrics, PyTree]]:
             variables = state.variables | {"params": params}
             metrics, statistics = measure(
                 self.model,
@@ -163,7 +169,9 @@ class Recipe:
 
 
 @jax.jit
-def _checked_step(recipe: Recipe, key: Array, state: State, x: Array, y: Any, mask: Array) -> Any:
+def _checked_step(
+    recipe: Recipe, key: Array, state: State, x: Array, y: PyTree, mask: Array
+) -> tuple[State, Metrics]:
     dtype = jax.tree.leaves(state.variables["params"])[0].dtype
     valid = jnp.array(True)
     for (field, _), value in recipe.numbers.items():
@@ -185,7 +193,7 @@ def make_step(
     learning_rate: float | None = None,
     momentum: float = 0.0,
     compute_dtype: str = "float32",
-) -> tuple[Callable[[Any], State], Callable[..., tuple[State, Metrics]]]:
+) -> tuple[Callable[[PyTree], State], Callable[..., tuple[State, Metrics]]]:
     """The pure functions under `fit`, for a loop of your own.
 
     Args:
@@ -220,7 +228,9 @@ def make_step(
         raise ValueError("optimizer='solve' takes no steps; pass it to fit")
     recipe = Recipe.of(setting)
 
-    def step(key: Array, state: State, x: Any, y: Any = None, mask: Any = None) -> Any:
+    def step(
+        key: Array, state: State, x: ArrayLike, y: PyTree = None, mask: ArrayLike | None = None
+    ) -> tuple[State, Metrics]:
         x = check_inputs(x)
         if mask is None:
             check_finite("x", x)

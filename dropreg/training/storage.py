@@ -4,16 +4,15 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from dropreg.core.aliases import PathLike
 from dropreg.core.archives import read_arrays, unpacked_size
-
-PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 2
 # Files are saved without compression, and weights hardly shrink if someone packs them again.
@@ -36,7 +35,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write(path: PathLike, kind: str, header: dict[str, Any], arrays: dict[str, Any]) -> None:
+def write(
+    path: PathLike, kind: str, header: Mapping[str, object], arrays: Mapping[str, np.ndarray]
+) -> None:
     header = {"format": f"dropreg {kind}", "version": FORMAT_VERSION, **header}
     text = json.dumps(header, default=lambda value: np.asarray(value).tolist())
     with replacing(Path(path)) as file:

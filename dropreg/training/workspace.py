@@ -2,12 +2,13 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
+from dropreg.core.aliases import PyTree
 from dropreg.training.cohorts import Run, initial_variables
 from dropreg.training.columns import Columns
 from dropreg.training.feeding import Feed
@@ -23,8 +24,8 @@ class Workspace:
 
     def __init__(
         self,
-        x: Any,
-        y: Any,
+        x: np.ndarray,
+        y: np.ndarray | None,
         standardize: Standardize | None,
         rows: np.ndarray,
         mesh: Mesh | None = None,
@@ -41,12 +42,12 @@ class Workspace:
         if self.origin is not None:
             self.x = (x - self.origin).astype(float_type(x))
         self._standardize, self._rows = standardize, rows
-        self._cache: dict[Any, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self._sibling = sibling
         self._summary: Summary | None = None
 
-    def _once[Result](self, name: Any, build: Callable[[], Result]) -> Result:
+    def _once[Result](self, name: Hashable, build: Callable[[], Result]) -> Result:
         with self._lock:
             if name not in self._cache:
                 self._cache[name] = build()
@@ -77,10 +78,10 @@ class Workspace:
             ("feed", path), lambda: Feed(space.inputs, self.y, space.scaling, self.mesh)
         )
 
-    def start(self, run: Run, path: str) -> tuple[Any, Any]:
+    def start(self, run: Run, path: str) -> tuple[PyTree, PyTree]:
         """A run's initial variables: full-size, and in the space's coordinates."""
 
-        def build() -> tuple[Any, Any]:
+        def build() -> tuple[PyTree, PyTree]:
             variables = initial_variables(run, self.x.shape[1], float_type(self.x))
             return variables, self.space(path).enter(run.setting.model, variables)
 
@@ -99,7 +100,7 @@ class Outcome:
     run: Run
     workspace: Workspace
     path: str
-    variables: Any
+    variables: PyTree
     log: Log
     all_logits: np.ndarray | None = None
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.extend import core
 
 from dropreg.models.jaxprs import CALLS, Equation, bind, bodies, scan_layout
@@ -27,13 +28,19 @@ _TESTS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert, "neg": np.negative}
 
 
-def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+def _broadcast(
+    x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object
+) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any, **_: Any) -> np.ndarray:
-    def arranged(x: np.ndarray, summed: Any, batch: Any) -> tuple[np.ndarray, list[int]]:
+def _dot(
+    a: np.ndarray, b: np.ndarray, dimension_numbers: jax.lax.DotDimensionNumbers, **_: object
+) -> np.ndarray:
+    def arranged(
+        x: np.ndarray, summed: Sequence[int], batch: Sequence[int]
+    ) -> tuple[np.ndarray, list[int]]:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         sizes = [[x.shape[axis] for axis in axes] for axes in (batch, free, summed)]
         return x.transpose(*batch, *free, *summed).reshape(*map(math.prod, sizes)), sizes[1]
@@ -44,7 +51,7 @@ def _dot(a: np.ndarray, b: np.ndarray, dimension_numbers: Any, **_: Any) -> np.n
 
 
 # Alike for any kind of entry, and with nothing to compile.
-_ANY_ENTRIES: dict[str, Callable[..., Any]] = {
+_ANY_ENTRIES: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
         dimensions or range(x.ndim)
@@ -86,7 +93,7 @@ def is_abstract(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def entrywise(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
+def entrywise(function: Callable[..., object], *arrays: object) -> np.ndarray:
     return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
 
 
@@ -101,7 +108,7 @@ def rounds(equation: Equation) -> bool:
 
 def _solves_exactly(equation: Equation) -> bool:
     """As `jnp.linalg.solve` does. Another solver may stop early, or read half of the matrix."""
-    source = equation.params["jaxprs"].solve.jaxpr.debug_info.func_filename
+    source = equation.params["jaxprs"].solve.debug_info.func_filename
     return Path(source or "").match("jax/_src/lax/linalg.py")
 
 
@@ -116,26 +123,26 @@ def cost(equation: Equation) -> int:
     return inner * turns if inner else own
 
 
-class Interpreter:
+class Interpreter[Number]:
     """A subclass says what its numbers are, and what becomes of the operations that it lacks."""
 
     # Of single numbers, by the name of their primitive.
     functions: dict[str, Callable[..., Any]]
 
-    def number(self, value: float) -> Any:
+    def number(self, value: float) -> Number | None:
         raise NotImplementedError
 
-    def compare(self, first: Any, second: Any) -> float:
+    def compare(self, first: Number, second: Number) -> float:
         """A float with the sign of their difference."""
         raise NotImplementedError
 
-    def best_pivot(self, column: Sequence[Any]) -> int:
+    def best_pivot(self, column: Sequence[Number]) -> int:
         raise NotImplementedError
 
     def otherwise(self, equation: Equation, inputs: list[Value]) -> list[Value]:
         raise NotImplementedError
 
-    def numbers(self, values: Any) -> Value:
+    def numbers(self, values: npt.ArrayLike) -> Value:
         values = np.asarray(values, float)
         distinct, places = np.unique(values, return_inverse=True)
         return entrywise(self.number, distinct)[places.ravel()].reshape(values.shape)
@@ -148,12 +155,11 @@ class Interpreter:
             return value
         return self.numbers(value) if is_real(variable) else value.astype(variable.aval.dtype)
 
-    def run(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-        given = zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True)
+    def run(self, jaxpr: core.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+        given = zip((*jaxpr.constvars, *jaxpr.invars), (*jaxpr.consts, *inputs), strict=True)
         known = {variable: self._typed(variable, value) for variable, value in given}
 
-        def read(atom: Any) -> Value:
+        def read(atom: core.Var | core.Literal) -> Value:
             return self._typed(atom, atom.val) if isinstance(atom, core.Literal) else known[atom]
 
         for equation in (each for each in jaxpr.eqns if each.outvars):
@@ -230,13 +236,13 @@ class Interpreter:
             return [values]
         return self._move(equation, inputs) if name in _INDEXING else None
 
-    def power(self, x: Any, exponent: int) -> Any:
+    def power(self, x: Any, exponent: int) -> Number:
         return x**exponent
 
     def _move(self, equation: Equation, inputs: list[Value]) -> list[Value] | None:
         """JAX moves the entries' places, and they are then looked up."""
         fill = equation.params.get("fill_value")
-        entries: list[Any] = [self.number(math.nan if fill is None else float(fill))]
+        entries: list[Number | None] = [self.number(math.nan if fill is None else float(fill))]
         places = []
         for variable, value in zip(equation.invars, inputs, strict=True):
             if is_abstract(value) != is_real(variable):

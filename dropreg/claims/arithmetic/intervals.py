@@ -15,7 +15,10 @@ import flint
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from flint import arb
+from jax import Array
+from jax.extend import core
 
 from dropreg.claims.arithmetic.interpreter import (
     Interpreter,
@@ -48,7 +51,7 @@ class NotRigorous(Exception):
 
 
 @jax.jit
-def anywhere_within(error: Any) -> Any:
+def anywhere_within(error: Array) -> Array:
     """Zeros, to add to a result. In interval arithmetic they have this radius."""
     return jnp.zeros_like(error)
 
@@ -79,7 +82,7 @@ def radii(values: np.ndarray) -> np.ndarray:
     return entrywise(lambda x: float(x.rad()), values).astype(float)
 
 
-def widened(values: np.ndarray, errors: Any) -> np.ndarray:
+def widened(values: np.ndarray, errors: float | np.ndarray) -> np.ndarray:
     return entrywise(lambda x, error: arb(x, error) if math.isfinite(x) else arb(x), values, errors)
 
 
@@ -107,7 +110,7 @@ def _accuracy(equation: Equation) -> float:
 
 
 @lru_cache(256)
-def _in_float64(equation: Equation) -> tuple[Callable[..., Any], float]:
+def _in_float64(equation: Equation) -> tuple[Callable[..., Sequence[Array]], float]:
     axes = tuple(0 if is_real(each) else None for each in equation.invars)
     return jax.jit(jax.vmap(partial(bind, equation), axes, axis_size=1 + _NUDGES)), _accuracy(
         equation
@@ -119,7 +122,7 @@ def is_sealed(equation: Equation) -> bool:
     return equation.params.get("name") in ("_compiled", "_minimiser", "_whole")
 
 
-class Intervals(Interpreter):
+class Intervals(Interpreter[arb]):
     """`unsure` is set once a comparison could not be decided.
 
     If `rigorous`, a division by 0 is undefined, and leaving float64's range in an operation that
@@ -169,7 +172,7 @@ class Intervals(Interpreter):
             return self.power(x, int(y.unique_fmpz()))  # type: ignore[arg-type]
         return (x.abs_upper() ** y).union(arb(0)) if x.contains(0) and y > 0 else x**y
 
-    def numbers(self, values: Any) -> Value:
+    def numbers(self, values: npt.ArrayLike) -> Value:
         if (values := np.asarray(values)).dtype != np.float32:
             return super().numbers(values)
         is_short = (np.frexp(values)[0] * 2**12 % 1 == 0) | (values == np.round(values))
@@ -218,7 +221,7 @@ class Intervals(Interpreter):
         # In float64, an error that it states for itself would be lost.
         self.unsure |= any(e.params.get("name") == "anywhere_within" for e in within(equation))
 
-        def nudged(variable: Any, value: Value) -> Any:
+        def nudged(variable: Any, value: Value) -> np.ndarray:
             if not is_real(variable):
                 return value
             centre, shares = midpoints(value), self._rng.uniform(-1, 1, (1 + _NUDGES, *value.shape))
@@ -254,13 +257,13 @@ class Intervals(Interpreter):
         return results
 
 
-def enclose(
-    jaxpr: Any,
-    inputs: Sequence[tuple[np.ndarray, Any]],
-    finish: Callable[..., Any],
+def enclose[Result](
+    jaxpr: core.Jaxpr,
+    inputs: Sequence[tuple[np.ndarray, float | np.ndarray]],
+    finish: Callable[..., Result],
     rigorous: bool = False,
-    leanings: Sequence[Any] | None = None,
-) -> tuple[Any, bool]:
+    leanings: Sequence[np.ndarray] | None = None,
+) -> tuple[Result, bool]:
     """`finish` of the results on values with these errors, and whether that can be trusted.
 
     Args:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from flint import arb, fmpq, fmpq_mpoly, fmpq_mpoly_ctx
 
 from dropreg.claims.arithmetic.interpreter import Interpreter, Value, entrywise
@@ -80,7 +81,7 @@ class Quotient:
         return self.over.is_zero()
 
 
-class Rationals(Interpreter):
+class Rationals(Interpreter[Quotient]):
     """What is not rational gives None, which spoils only the results that depend on it."""
 
     def __init__(self, symbols: int) -> None:
@@ -127,7 +128,7 @@ class Rationals(Interpreter):
         meant = simple if abs(simple - exact) <= abs(exact) * 2.0**-50 else exact
         return Quotient(self, self.one * fmpq(meant.numerator, meant.denominator))
 
-    def numbers(self, values: Any) -> Value:
+    def numbers(self, values: npt.ArrayLike) -> Value:
         return super().numbers(values) if np.isfinite(values).all() else None
 
     def _sign(self, polynomial: fmpq_mpoly, strict: bool) -> int:

@@ -4,17 +4,17 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial, reduce
 from itertools import chain, combinations, pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from scipy import special
 
 from dropreg import penalty
 from dropreg.claims import witnesses
 from dropreg.claims.claim import Claim, Order, Relation, Without
-from dropreg.claims.instances import Instance, chain_of_two
+from dropreg.claims.instances import Instance, KernelAndBias, chain_of_two
 from dropreg.claims.routes import network_function, on_network
 from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
@@ -83,7 +83,7 @@ def _gauss_newton(instance: Instance) -> float:
     return amplitude**2 * on_network(penalty.taylor, instance, hessian="gauss_newton")
 
 
-def _squared_sensitivity(instance: Instance, labels: np.ndarray) -> Any:
+def _squared_sensitivity(instance: Instance, labels: np.ndarray) -> np.ndarray:
     """(v/2)·Σ (h·∂loss/∂h)² over all dropped units, for each example with these one-hot labels."""
     passed = witnesses.forward(instance)
     errors = witnesses.backward(instance, passed, special.softmax(passed.z, axis=-1) - labels)
@@ -112,17 +112,17 @@ def _gradient_variance(instance: Instance) -> np.ndarray:
 
 
 @partial(jax.jit, static_argnums=0)
-def _mixed_derivatives(activation: str, layers: Any, x: Any, y: Any) -> Any:
+def _mixed_derivatives(activation: str, layers: list[KernelAndBias], x: Array, y: Array) -> Array:
     """Σ (∂²loss/∂kernel ∂ξ)² at ξ = 1, for each example."""
 
-    def loss(layers: Any, multipliers: Any, x: Any, y: Any) -> Any:
+    def loss(layers: list[KernelAndBias], multipliers: list[Array], x: Array, y: Array) -> Array:
         z = network_function(activation)(layers, x[None], lambda at, h: h * multipliers[at])
         return -(y * jax.nn.log_softmax(z[0])).sum()
 
-    def one_row(x: Any, y: Any) -> Any:
+    def one_row(x: Array, y: Array) -> Array:
         ones = [jnp.ones((1, len(kernel))) for kernel, _ in layers]
         mixed = jax.jacfwd(jax.grad(loss), 1)(layers, ones, x, y)
-        return sum((block**2).sum() for by_site, _ in mixed for block in by_site)
+        return jnp.stack([(block**2).sum() for by_site, _ in mixed for block in by_site]).sum()
 
     return jax.vmap(one_row)(x, y)
 

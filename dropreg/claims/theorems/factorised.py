@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -60,7 +59,7 @@ def _train(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         return _dropout_loss(instance, *unpack(flat))
 
-    def descend(start: np.ndarray) -> Any:
+    def descend(start: np.ndarray) -> optimize.OptimizeResult:
         options = {"ftol": 0, "gtol": 1e-12, "maxcor": 30}
         return optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import numpy as np
+from jax import Array
 from scipy import special
 
 from dropreg.claims import witnesses
@@ -14,6 +14,7 @@ from dropreg.claims.routes import quieter, row_by_row
 from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
 from dropreg.claims.theorems.nonlinear import LOGISTIC, SOFTMAX
+from dropreg.models.head import Head
 from dropreg.penalty.gaps import inference_gap
 
 _CLASSIFIERS = [LOGISTIC, SOFTMAX]
@@ -23,7 +24,7 @@ def _quiet_heads(supply: Supply) -> Iterable[Instance]:
     return (quieter(each, 0.002) for each in supply.heads([*_CLASSIFIERS, ("tanh", "squared")]))
 
 
-def _taylor_gap(head: Any, x: Any, _: Any, *, keep: Any) -> Any:
+def _taylor_gap(head: Head, x: Array, _: Array, *, keep: Array) -> Array:
     return inference_gap(head, x, keep=keep).taylor
 
 
@@ -44,7 +45,7 @@ def _geometric_mean_past_relu(instance: Instance) -> np.ndarray:
     return _normalised(instance, witnesses.mean_over_masks(logs, instance))
 
 
-def _single_head(instance: Instance) -> Any:
+def _single_head(instance: Instance) -> Array:
     return instance.head(instance.x)
 
 

@@ -1,14 +1,14 @@
 """Claims about dropout beside batch norm."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
+from jax import Array
 
 from dropreg.claims import witnesses
-from dropreg.claims.claim import Claim, Without
+from dropreg.claims.claim import Claim, Sampled, Without
 from dropreg.claims.instances import Instance, model
 from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
@@ -35,7 +35,7 @@ def _unequal_inputs(supply: Supply) -> Iterator[Instance]:
 
 
 @jax.jit
-def _batch_norm(x: Any, gain: Any, shift: Any) -> Any:
+def _batch_norm(x: Array, gain: Array, shift: Array) -> Array:
     layer = nn.BatchNorm(
         False,
         epsilon=_EPSILON,
@@ -48,7 +48,7 @@ def _batch_norm(x: Any, gain: Any, shift: Any) -> Any:
     return layer.apply(variables, x, mutable=["batch_stats"])[0]
 
 
-def _penalty_after_batch_norm(instance: Instance) -> float:
+def _penalty_after_batch_norm(instance: Instance) -> float | Sampled:
     normalised = _batch_norm(instance.x, instance["gain"], instance["shift"])
     return witnesses.true_penalty(instance.with_arrays(x=normalised))
 

@@ -1,18 +1,19 @@
 """Soumare et al.'s equations for training without dropout, on C = ½·mean ‖y − a‖²."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from scipy import special
 
 from dropreg.claims import witnesses
 from dropreg.claims.claim import Claim, Relation, Without
-from dropreg.claims.instances import Instance, model, one_unit
+from dropreg.claims.instances import Instance, KernelAndBias, model, one_unit
 from dropreg.claims.routes import network_function
 from dropreg.claims.supply import Supply
 from dropreg.claims.theorems.linear import LINEAR
@@ -25,7 +26,7 @@ _NO_DATA_TERM = model("minimal", [[0], [0]], [[0], [0]], [([[1]], [0])], None).w
 )
 
 
-def _without_dropout(instances: Any) -> Iterator[Instance]:
+def _without_dropout(instances: Iterable[Instance]) -> Iterator[Instance]:
     return (dataclasses.replace(each, keep=None) for each in instances)
 
 
@@ -34,8 +35,8 @@ def _sigmoid_networks(supply: Supply) -> Iterator[Instance]:
 
 
 @jax.jit
-def _autodiff(layers: Any, x: Any, y: Any) -> Any:
-    def cost(layers: Any) -> Any:
+def _autodiff(layers: list[KernelAndBias], x: Array, y: Array) -> list[tuple[Array, Array]]:
+    def cost(layers: list[KernelAndBias]) -> Array:
         z = network_function("sigmoid")(layers, x, lambda _, inputs: inputs)
         return ((y - jax.nn.sigmoid(z)) ** 2).sum(1).mean() / 2
 
