@@ -116,13 +116,13 @@ def gradient_noise(
         Wei, Kakade and Ma (2020), *The implicit and explicit regularization effects of dropout*.
     """
     case, key = check_case(model, x, y, keep, noise, weights), check_key(key)
+    case = case.replace(shared=shared_sites(model, x))
     work = (case.kernel.size if case.is_head else case.model.work) + 32 * case.model.units
     batch_size = check_count("batch_size", batch_size)
     default = min(max(_WORK // (work * batch_size), _FEWEST_SAMPLES), _MOST_SAMPLES)
     options: dict[str, Any] = {
         "trained": _trained(model, case),
         "batch_size": batch_size,
-        "shared": shared_sites(model, x),
         "num_samples": check_count(
             "num_samples", default if num_samples is None else num_samples, 2
         ),

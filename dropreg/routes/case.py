@@ -47,6 +47,7 @@ class Case:
         y, weights: As in `Targets`.
         clean: Once loaded, the logits without dropout, (n, k, *positions).
         search: How sampling searches for rare masks, if that was settled before compiling.
+        shared: The sites that have one mask for a whole batch. Only gradients depend on that.
     """
 
     model: MaskedModel
@@ -57,6 +58,7 @@ class Case:
     weights: Array | np.ndarray
     clean: Any = None
     search: Search | None = dataclasses.field(default=None, metadata={"static": True})
+    shared: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def replace(self, **fields: Any) -> "Case":
         return dataclasses.replace(self, **fields)

@@ -23,15 +23,15 @@ class Variances(NamedTuple):
     signal: Estimate
 
 
-def _sampled_loss(case: Case, key: Array, batch_key: Array, shared: tuple[int, ...]) -> Array:
-    words = one_probe.site_words(case, key, batch_key, shared)
+def _sampled_loss(case: Case, key: Array, batch_key: Array) -> Array:
+    words = one_probe.site_words(case, key, batch_key)
     parts = zip(case.model.sites, case.noise, words, strict=True)
     noises = [jax.vmap(law.over(site.shape).draw)(own) for site, law, own in parts]
     return case.losses(case.logits(noises)).mean()
 
 
-def _implicit_loss(case: Case, key: Array, batch_key: Array, shared: tuple[int, ...]) -> Array:
-    return one_probe.terms(case, key, shared=shared, batch_key=batch_key).implicit.mean()
+def _implicit_loss(case: Case, key: Array, batch_key: Array) -> Array:
+    return one_probe.terms(case, key, batch_key=batch_key).implicit.mean()
 
 
 def variances(
@@ -42,15 +42,14 @@ def variances(
     batch_size: int,
     num_samples: int,
     implicit: bool,
-    shared: tuple[int, ...],
 ) -> Variances:
     """Each sample takes two batches, drawn with replacement, under two masks each."""
     leaves, structure = jax.tree.flatten(case.model)
     loss = _implicit_loss if implicit else _sampled_loss
     fits = min(batch_size, max(one_probe.BATCH_ENTRIES // (16 * case.model.width), 1))
     # Variances fall as 1/size, so a part can stand for a batch, unless its rows share a mask.
-    part = max(each for each in range(1, fits + 1) if not (shared and batch_size % each))
-    size = batch_size if shared else part
+    part = max(each for each in range(1, fits + 1) if not (case.shared and batch_size % each))
+    size = batch_size if case.shared else part
 
     def of_part(rows: Array, key: Array, batch_key: Array) -> list[Array]:
         def of(free: list[Array]) -> Array:
@@ -59,7 +58,7 @@ def variances(
             model = jax.tree.unflatten(structure, own)
             if isinstance(model, Connections):
                 model = Connections(model.kernel * model.pattern, model.bias)
-            return loss(case.replace(model=model).take(rows), key, batch_key, shared)
+            return loss(case.replace(model=model).take(rows), key, batch_key)
 
         free = [leaf for leaf, on in zip(leaves, trained, strict=True) if on]
         return [each.astype(case.model.dtype) for each in jax.grad(of)(free)]

@@ -33,19 +33,17 @@ def _signs(words: Array, dtype: jnp.dtype) -> Array:
     return jnp.where(words >> 31 == 0, 1, -1).astype(dtype)
 
 
-def site_words(case: Case, key: Array, batch_key: Array, shared: tuple[int, ...]) -> list[Array]:
-    """Random words for each site's units. At `shared` sites, all rows get the batch's."""
-    model, rows = case.model, len(case)
+def site_words(case: Case, key: Array, batch_key: Array) -> list[Array]:
+    """Random words for each site's units. At shared sites, all rows get the batch's."""
+    model, rows, shared = case.model, len(case), case.shared
     words = model.by_site(grid_words(key, rows, model.units))
     common = model.by_site(grid_words(batch_key, 1, model.units)) if shared else []
     return [common[at].repeat(rows, 0) if at in shared else own for at, own in enumerate(words)]
 
 
-def _terms(
-    case: Case, key: Array, tempered: bool, batch_key: Array, shared: tuple[int, ...]
-) -> Terms:
+def _terms(case: Case, key: Array, tempered: bool, batch_key: Array) -> Terms:
     model, rows, (for_logits, for_units) = case.model, len(case), jax.random.split(key)
-    words = site_words(case, for_units, batch_key, shared)
+    words = site_words(case, for_units, batch_key)
     laws = [
         law.over(site.shape).map(lambda part: part[None])
         for site, law in zip(model.sites, case.noise, strict=True)
@@ -88,20 +86,14 @@ def _terms(
     return Terms(clean, explicit, implicit)
 
 
-def terms(
-    case: Case,
-    key: Array,
-    tempered: bool = True,
-    shared: tuple[int, ...] = (),
-    batch_key: Array | None = None,
-) -> Terms:
-    """`shared` sites have one mask for the batch, from `batch_key` if this is only a part of it."""
+def terms(case: Case, key: Array, tempered: bool = True, batch_key: Array | None = None) -> Terms:
+    """Shared sites have one mask for the batch, from `batch_key` if this is only a part of it."""
     gauss_newton.check_derivatives(case)
     common = jax.random.fold_in(as_threefry(key), len(case)) if batch_key is None else batch_key
 
     def block(rows: dict[str, Array], numbers: Array) -> Terms:
         own = jax.random.fold_in(as_threefry(key), numbers[0])
-        return _terms(case.replace(**rows), own, tempered, common, shared)
+        return _terms(case.replace(**rows), own, tempered, common)
 
     size = BATCH_ENTRIES // case.model.width
     return map_rows(block, case.rows, jnp.arange(len(case)), size=size)

@@ -13,10 +13,8 @@ from dropreg.routes.case import Case
 from dropreg.routes.entry import Model, check_case, run, shared_sites
 
 
-def _sum(
-    case: Case, key: Array, shares: dict[str, Array], *, tempered: bool, shared: tuple[int, ...]
-) -> Array:
-    terms = one_probe.terms(case, key, tempered, shared)._asdict()
+def _sum(case: Case, key: Array, shares: dict[str, Array], *, tempered: bool) -> Array:
+    terms = one_probe.terms(case, key, tempered)._asdict()
     parts = [share.astype(case.model.dtype) * terms[name].mean() for name, share in shares.items()]
     return jnp.stack(parts).sum()
 
@@ -28,8 +26,8 @@ def _weighted_sum(key: Array, question: Question, tempered: bool, **shares: Arra
         if share.shape or not (is_traced(share) or 0 <= share < float("inf")):
             raise ValueError(f"{name} must be one number that is not negative, got {shares[name]}")
     used = {name: share for name, share in given.items() if is_traced(share) or share}
-    case, shared = check_case(*question), shared_sites(question.model, question.x)
-    return run(_sum, case, check_key(key), used, tempered=bool(tempered), shared=shared)
+    case = check_case(*question).replace(shared=shared_sites(question.model, question.x))
+    return run(_sum, case, check_key(key), used, tempered=bool(tempered))
 
 
 def loss(
