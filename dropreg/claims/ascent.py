@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Points, Trial, count, key_data
 from dropreg.claims.verdicts import violation
 
@@ -59,7 +59,7 @@ def _step(
     return moved, state, scores
 
 
-def ascend(space: Space, starts: Points, noise: np.ndarray, repeats: int) -> Points:
+def ascend(space: SearchSpace, starts: Points, noise: np.ndarray, repeats: int) -> Points:
     """Each start's best allowed point, or its last under sampling.
 
     Args:

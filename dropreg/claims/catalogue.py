@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 from dropreg.claims import files
 from dropreg.claims.claim import Claim
 from dropreg.claims.conjectures import Conjecture
-from dropreg.claims.precision import float64_device, full_precision
+from dropreg.claims.precision import float64_device, in_float64
 from dropreg.claims.report import Report
-from dropreg.claims.supply import Supply, sample_of
+from dropreg.claims.supply import Supply, scaled_rows
 from dropreg.claims.theorems import CLAIMS
 from dropreg.claims.verdicts import FALSE_ALARM, Result
 from dropreg.core.aliases import PathLike
@@ -73,9 +73,9 @@ def verify(
             "data must be what dropreg.read returns, and cannot be combined with replay"
         )
     device = float64_device()
-    with full_precision(device):
+    with in_float64(device):
         chosen = _choose(claims)
-    sample, instance = None if data is None else sample_of(data, seed), None
+    sample, instance = None if data is None else scaled_rows(data, seed), None
     if replay:
         name, instance = files.load_counterexample(replay)
         if name not in chosen:
@@ -88,7 +88,7 @@ def verify(
         # A claim gets the same instances whichever others run with it.
         rng = np.random.default_rng([seed, zlib.crc32(claim.name.encode())])
         try:
-            with full_precision(device):
+            with in_float64(device):
                 return claim.run(Supply(rng, num_samples, sample), false_alarm, instance)
         except (Exception, SystemExit) as error:
             return Result(claim, error=files.describe_error(error))

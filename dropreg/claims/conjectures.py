@@ -14,7 +14,7 @@ from dropreg.claims.assumptions import Assumption
 from dropreg.claims.confirming import confirm
 from dropreg.claims.instances import Instance
 from dropreg.claims.sampled_search import SampledSearch
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.supply import Supply
 from dropreg.claims.sweep import DEFAULT_SIZES, Sweep
 from dropreg.claims.trials import Trial, as_points
@@ -23,8 +23,8 @@ from dropreg.claims.verdicts import Findings, Result, Statement, Symbol
 from dropreg.core.checks import check_count, check_name
 from dropreg.core.estimate import Estimate
 
-Function = Callable[..., tuple[ArrayLike | Estimate, ...]]
-Decorator = Callable[[Function], "Conjecture"]
+SidesFunction = Callable[..., tuple[ArrayLike | Estimate, ...]]
+Decorator = Callable[[SidesFunction], "Conjecture"]
 
 _TEXTS = "name", "statement", "tex", "assumptions", "source", "note"
 _OPTIONS = *_TEXTS, "expected", "sides", "sizes", "assume", "rtol", "atol"
@@ -34,7 +34,7 @@ _OPTIONS = *_TEXTS, "expected", "sides", "sizes", "assume", "rtol", "atol"
 class Conjecture(Statement):
     """What `identity`, `inequality` and `order` make. `dropreg.verify` and `check` run it."""
 
-    function: Function
+    function: SidesFunction
     variables: Mapping[str, Real]
     relation: Symbol
     order: float | None = None
@@ -57,7 +57,7 @@ class Conjecture(Statement):
     def run(self, supply: Supply, false_alarm: float, replay: Instance | None = None) -> Result:
         if supply.data and "x" not in self.variables:
             return Result(self, partial=True)
-        space = Space(self.trial, supply.rng, supply.data)
+        space = SearchSpace(self.trial, supply.rng, supply.data)
         if replay:
             return self._replay(replay, SampledSearch(space, false_alarm, supply.num_samples))
         sweep = Sweep(self, space, self.sizes)
@@ -80,7 +80,9 @@ class Conjecture(Statement):
         if not self.trial.meets(point).all():
             raise ValueError("the saved instance does not meet the assumption that is now made")
         if self.order is not None:
-            found = convergence.measure(self.trial, search.space.rng, self.order, point, "replayed")
+            found = convergence.measure_order(
+                self.trial, search.space.rng, self.order, point, "replayed"
+            )
         elif self.trial.sampled:
             found = search.replay(point)
         else:
@@ -126,7 +128,7 @@ def _decorator(relation: Symbol, order: float | None, given: dict[str, Any]) -> 
     if options.get("assume") is not None:
         options["assume"] = Assumption(options["assume"], list(variables))
 
-    def decorate(function: Function) -> Conjecture:
+    def decorate(function: SidesFunction) -> Conjecture:
         arguments = set(inspect.signature(function).parameters)
         needed = set(variables) | (set() if order is None else supplied)
         if not needed <= arguments <= needed | supplied:

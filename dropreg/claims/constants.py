@@ -10,8 +10,8 @@ from dropreg.claims.confirming import confirm
 from dropreg.claims.conjectures import Conjecture
 from dropreg.claims.exact_search import ExactSearch
 from dropreg.claims.instances import Instance
-from dropreg.claims.precision import float64_device, full_precision
-from dropreg.claims.space import Space
+from dropreg.claims.precision import float64_device, in_float64
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.sweep import Sweep
 from dropreg.claims.trials import SMALLEST, Points, as_points, count, join, take
 from dropreg.claims.variables import Sizes
@@ -85,7 +85,7 @@ def best_constant(conjecture: Conjecture, *, seed: int = 0) -> Constant:
     ):
         raise TypeError("best_constant takes a conjecture from inequality, which does not sample")
     trial = conjecture.trial
-    space = Space(trial, np.random.default_rng(check_count("seed", seed, minimum=0)))
+    space = SearchSpace(trial, np.random.default_rng(check_count("seed", seed, minimum=0)))
     sweep = Sweep(conjecture, space, conjecture.sizes)
 
     def best(search: ExactSearch, *parts: Points) -> list[Comparison]:
@@ -122,7 +122,7 @@ def best_constant(conjecture: Conjecture, *, seed: int = 0) -> Constant:
         return leader, False
 
     converged = True
-    with full_precision(float64_device()):
+    with in_float64(float64_device()):
         for place in sweep.places():
             sweep.visit(place, at)
         sweep.raise_if_undefined()

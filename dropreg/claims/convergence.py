@@ -8,7 +8,7 @@ import numpy as np
 from dropreg.claims import kinks, verdicts
 from dropreg.claims.arithmetic import intervals
 from dropreg.claims.instances import Instance
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Points, Trial, as_points, count, take
 from dropreg.claims.variables import Sizes, by_instance
 from dropreg.claims.verdicts import Findings
@@ -65,7 +65,7 @@ def _persists(trial: Trial, point: Points, t: float, error: float) -> bool:
 
 
 @np.errstate(all="ignore")
-def measure(
+def measure_order(
     trial: Trial, rng: np.random.Generator, stated: float, points: Points, source: str = "random"
 ) -> Findings:
     """Halves t until rounding takes over, and reads each instance's order off the last halvings."""
@@ -123,10 +123,12 @@ def measure(
     return Findings(comparisons, [], bool(size.any()), notes, curve)
 
 
-def _at_kinks(space: Space, stated: float, sizes: Sizes, ordinary: Points) -> Iterator[Findings]:
+def _at_kinks(
+    space: SearchSpace, stated: float, sizes: Sizes, ordinary: Points
+) -> Iterator[Findings]:
     def on(points: Points, source: str) -> Findings:
         with contextlib.suppress(FloatingPointError):
-            return measure(space.trial, space.rng, stated, points, source)
+            return measure_order(space.trial, space.rng, stated, points, source)
         return Findings([], [], False, [])
 
     yield on(space.draw_coarse(_INSTANCES, sizes), "zeros and ties")
@@ -140,10 +142,10 @@ def _at_kinks(space: Space, stated: float, sizes: Sizes, ordinary: Points) -> It
                 yield on(take(far, [np.all(same, 0).argmax()]), "kink")
 
 
-def search(space: Space, stated: float, sizes: Sizes) -> Findings:
+def search(space: SearchSpace, stated: float, sizes: Sizes) -> Findings:
     """On ordinary instances, and then where the sides may not be smooth."""
     ordinary = space.draw(_INSTANCES, sizes)
-    found = measure(space.trial, space.rng, stated, ordinary)
+    found = measure_order(space.trial, space.rng, stated, ordinary)
     if not found.counterexample and count(ordinary):
         for special in _at_kinks(space, stated, sizes, ordinary):
             if special.counterexample:

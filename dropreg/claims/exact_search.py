@@ -13,7 +13,7 @@ import numpy as np
 from dropreg.claims import ascent, verdicts
 from dropreg.claims.confirming import SLIGHT, confirm
 from dropreg.claims.shrinking import shrink
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import BATCH, SMALLEST, Measured, Points, as_points, count, join, take
 from dropreg.claims.variables import Sizes
 from dropreg.claims.verdicts import Comparison, Findings
@@ -35,7 +35,7 @@ _INFINITE, _APPROACH = 16, np.geomspace(1e-3, 1e-12, 4)
 class ExactSearch:
     """`patience` multiplies the length of the search."""
 
-    space: Space
+    space: SearchSpace
     patience: float = 1.0
 
     def measure(self, points: Points, repeats: int = 2, link: int | None = None) -> Measured:

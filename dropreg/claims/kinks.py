@@ -11,7 +11,7 @@ from jax.extend import core
 
 from dropreg.claims.arithmetic import intervals
 from dropreg.claims.arithmetic.interpreter import is_real
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Points, Trial, count, take
 from dropreg.core.aliases import PyTree
 from dropreg.models.jaxprs import CALLS, Equation, bind, scan_layout, within
@@ -96,7 +96,9 @@ def _surely_meets(trial: Trial, point: Points) -> bool:
     return all(intervals.enclose(jax.make_jaxpr(trial.assumption)(arrays), inputs, bool))
 
 
-def _bisect(space: Space, starts: Points, ends: Points, halvings: int) -> tuple[Points, Points]:
+def _bisect(
+    space: SearchSpace, starts: Points, ends: Points, halvings: int
+) -> tuple[Points, Points]:
     first = np.asarray(_pattern(space.trial, starts))
     low, high = np.zeros(len(first)), np.ones(len(first))
     for _ in range(halvings):
@@ -108,7 +110,7 @@ def _bisect(space: Space, starts: Points, ends: Points, halvings: int) -> tuple[
     return space.between(starts, ends, low), space.between(starts, ends, high)
 
 
-def brackets(space: Space, starts: Points) -> tuple[Points, Points] | None:
+def brackets(space: SearchSpace, starts: Points) -> tuple[Points, Points] | None:
     """Pairs that only rounding separates, with a change of branch between them."""
     trial, number = space.trial, count(starts)
     (whole,) = trial.traced(starts | {"t": np.ones(number)}).sealed.eqns

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from dropreg.claims import figures, theory_pages, wording
 from dropreg.claims.claim import Claim
-from dropreg.claims.precision import full_precision
+from dropreg.claims.precision import in_float64
 from dropreg.claims.verdicts import Result
 from dropreg.core.aliases import PathLike
 from dropreg.training.storage import replacing
@@ -52,7 +52,7 @@ def typeset(tex: str) -> str | None:
 
 def render(report: Any) -> str:
     def picture(result: Result) -> str:
-        with full_precision(report.device):
+        with in_float64(report.device):
             curve = result.curve and result.curve()
         svg = io.BytesIO()
         figures.draw(result, curve).savefig(svg, format="svg", metadata={"Date": None})

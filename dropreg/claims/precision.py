@@ -20,7 +20,7 @@ def float64_device() -> jax.Device:
 
 
 @contextmanager
-def full_precision(device: jax.Device) -> Iterator[None]:
+def in_float64(device: jax.Device) -> Iterator[None]:
     """Float64 with full matrix precision. Each thread must enter it for itself."""
     with jax.enable_x64(True), numerics.full_precision(), jax.default_device(device):
         yield

@@ -14,19 +14,19 @@ from dropreg.claims.expectation import SYMBOLIC
 from dropreg.claims.trials import Trial
 from dropreg.claims.variables import Sizes
 
-Outcome = Literal["proved", "not proved", "not rational", "too large"]
+ProofStatus = Literal["proved", "not proved", "not rational", "too large"]
 
 _MOST_LABELLINGS = 256
 
 
-def _outcome(field: Rationals, jaxpr: core.Jaxpr, inputs: list[np.ndarray]) -> Outcome:
+def _status(field: Rationals, jaxpr: core.Jaxpr, inputs: list[np.ndarray]) -> ProofStatus:
     (sides,) = field.run(jaxpr, inputs)
     if sides is None:
         return "not rational"
     return "proved" if all(map(field.vanishes, sides[0] - sides[1])) else "not proved"
 
 
-def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> Outcome:
+def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> ProofStatus:
     example = trial.draw(np.random.default_rng(0), 1, sizes)
     point = {name: example[name][0] for name in sorted(example)}
     try:
@@ -43,10 +43,10 @@ def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> Outcome:
             )
             for relation in variable.relations(inputs[name], field.number(1)):
                 field.relations += [each.over for each in np.ravel(relation) if not each.is_zero()]
-        outcome = _outcome(field, jaxpr, [*inputs.values()])
+        status = _status(field, jaxpr, [*inputs.values()])
         classes = {n: int(v.high) + 1 for n, v in trial.variables.items() if not v.continuous}
-        if outcome != "not rational" or not classes:
-            return outcome
+        if status != "not rational" or not classes:
+            return status
         # A symbol cannot be an index, or be compared, so each labelling is tried.
         if math.prod(many ** point[name].size for name, many in classes.items()) > _MOST_LABELLINGS:
             return "too large"
@@ -56,19 +56,19 @@ def _attempt(trial: Trial, sizes: Sizes, symbolic: bool) -> Outcome:
         ]
         for labels in itertools.product(*choices):
             listed = inputs | dict(zip(classes, labels, strict=True))
-            if (outcome := _outcome(field, jaxpr, [*listed.values()])) != "proved":
+            if (status := _status(field, jaxpr, [*listed.values()])) != "proved":
                 break
-        return outcome
+        return status
     except NotRational:
         return "not rational"
     except TooLarge:
         return "too large"
 
 
-def prove(trial: Trial, sizes: Sizes) -> Outcome:
+def prove(trial: Trial, sizes: Sizes) -> ProofStatus:
     """For all values of the variables at which no denominator is 0. No assumption is used."""
     if trial.sampled or trial.relation != "=":
         return "not rational"
     # A function that is no polynomial in its masks may still be rational under each of them.
-    outcome = _attempt(trial, sizes, symbolic=True)
-    return _attempt(trial, sizes, symbolic=False) if outcome == "not rational" else outcome
+    status = _attempt(trial, sizes, symbolic=True)
+    return _attempt(trial, sizes, symbolic=False) if status == "not rational" else status

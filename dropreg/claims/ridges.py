@@ -9,7 +9,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from dropreg.claims.ascent import NO_GRADIENT
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Points, Trial, take
 
 _STEPS = 60
@@ -39,7 +39,7 @@ def _steps(slope: np.ndarray, metric: np.ndarray, free: np.ndarray) -> np.ndarra
 
 
 @np.errstate(all="ignore")
-def ratios(space: Space, points: Points) -> np.ndarray:
+def ratios(space: SearchSpace, points: Points) -> np.ndarray:
     """In float64; 0 for an instance that is not allowed, or has a side that is not positive."""
     left, right = space.trial.evaluate(space.rng, points)
     usable = (left > 0) & (right > 0) & np.isfinite(left / right) & space.allows(points)[:, None]
@@ -47,7 +47,7 @@ def ratios(space: Space, points: Points) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def climb(space: Space, point: Points) -> Points:
+def climb(space: SearchSpace, point: Points) -> Points:
     """Steps up log(left/right) in units of the sides' curvature, so conditioning is no obstacle."""
     variables = space.trial.variables
     names = sorted(name for name in point if variables[name].continuous)

@@ -18,10 +18,10 @@ from dropreg.core.activations import get_activation
 from dropreg.models.head import Head
 from dropreg.models.net import from_flax
 
-Route = Callable[..., Any]
+PublicRoute = Callable[..., Any]
 
 
-def on_head(route: Route) -> Side:
+def on_head(route: PublicRoute) -> Side:
     return lambda each: route(each.head, each.x, each.y, keep=each.keep)
 
 
@@ -42,13 +42,13 @@ def quieter(instance: Instance, deviation: float) -> Instance:
     return with_kernel(instance, instance["kernel"] * deviation / largest)
 
 
-def row_by_row(route: Route) -> Side:
+def row_by_row(route: PublicRoute) -> Side:
     """`route` on each example of an instance that has a bias for each row."""
     return lambda each: np.asarray(_map_rows(route, each.head, each.x, each.y, each.keep))
 
 
 @partial(jax.jit, static_argnums=0)
-def _map_rows(route: Route, head: Head, x: Array, y: Array, keep: Array) -> Array:
+def _map_rows(route: PublicRoute, head: Head, x: Array, y: Array, keep: Array) -> Array:
     def one_row(bias: ArrayLike | None, x: Array, y: Array) -> Array:
         return route(dataclasses.replace(head, bias=bias), x[None], y[None], keep=keep)
 
@@ -80,7 +80,7 @@ def _with_dropout(activation: str) -> Callable[..., Array]:
     return apply
 
 
-def on_network(route: Route, instance: Instance, **options: object) -> float:
+def on_network(route: PublicRoute, instance: Instance, **options: object) -> float:
     """`route` with dropout at the instance's keep on the input of every layer."""
     function = _with_dropout(instance.activation)
     network = from_flax(function, instance.layers, loss=instance.loss)

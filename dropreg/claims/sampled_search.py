@@ -10,7 +10,7 @@ import numpy as np
 
 from dropreg.claims import ascent, verdicts
 from dropreg.claims.shrinking import shrink
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Measured, Points, as_points, count, take
 from dropreg.claims.variables import Sizes
 from dropreg.claims.verdicts import Comparison, Findings
@@ -23,7 +23,7 @@ _CONFIDENCE, _CLEAR_SIGMAS = 0.95, 4.0
 
 @dataclasses.dataclass
 class SampledSearch:
-    space: Space
+    space: SearchSpace
     false_alarm: float
     num_samples: int
     # Evaluations of an instance while exploring, and the typical size of the sides.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import Points, count, join, take
 
 # Which of these instances still violate the conjecture clearly.
@@ -16,7 +16,7 @@ _CANDIDATES = 64
 _MOST_ENTRIES = 100
 
 
-def shrink(space: Space, point: Points, sizes: Mapping[str, int], fails: Test) -> Points:
+def shrink(space: SearchSpace, point: Points, sizes: Mapping[str, int], fails: Test) -> Points:
     def allowed_and_fails(points: Points) -> np.ndarray:
         return space.allows(points) & fails(points)
 
@@ -24,7 +24,7 @@ def shrink(space: Space, point: Points, sizes: Mapping[str, int], fails: Test) -
 
 
 def cuts(
-    space: Space, point: Points, sizes: Mapping[str, int], wanted: Mapping[str, int]
+    space: SearchSpace, point: Points, sizes: Mapping[str, int], wanted: Mapping[str, int]
 ) -> Points:
     """Random parts of an instance, which keep the order of its entries."""
 
@@ -48,7 +48,7 @@ def _first(candidates: Points, fails: Test) -> Points | None:
     return take(candidates, failing[:1]) if len(failing) else None
 
 
-def _shorten(space: Space, point: Points, sizes: dict[str, int], fails: Test) -> Points:
+def _shorten(space: SearchSpace, point: Points, sizes: dict[str, int], fails: Test) -> Points:
     # Each shape costs a compilation, so only a few are tried.
     shorter = [dict.fromkeys(sizes, 1), *({axis: size} for axis in sizes for size in (1, 2))]
     tried = [sizes]
@@ -72,7 +72,7 @@ def _shorten(space: Space, point: Points, sizes: dict[str, int], fails: Test) ->
     return point
 
 
-def _round(space: Space, point: Points, fails: Test) -> Points:
+def _round(space: SearchSpace, point: Points, fails: Test) -> Points:
     places: list[tuple[str, tuple[int, ...]]] = [(name, ()) for name in space.free]
     if sum(values.size for values in point.values()) <= _MOST_ENTRIES:
         places += [

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from dropreg.claims.supply import Sample
+from dropreg.claims.supply import ScaledRows
 from dropreg.claims.trials import Points, Trial, count, join, take
 from dropreg.claims.variables import Labels, Sizes, by_instance
 
@@ -14,7 +14,7 @@ _OVERSHOOT = 1.3
 
 
 @dataclasses.dataclass
-class Space:
+class SearchSpace:
     """With `data`, the variables x and y are random blocks of its rows, and are never moved.
 
     Attributes:
@@ -24,7 +24,7 @@ class Space:
 
     trial: Trial
     rng: np.random.Generator
-    data: Sample | None = None
+    data: ScaledRows | None = None
     drawn: int = 0
     met: int = 0
     steered: int = 0

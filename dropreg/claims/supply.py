@@ -25,7 +25,7 @@ _KEEPS, _DATA_KEEPS = (0.3, 0.5, 0.8, 0.95), (0.5, 0.8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Sample:
+class ScaledRows:
     """Labelled rows whose columns all vary, scaled into [−1, 1] and not centred."""
 
     name: str
@@ -33,13 +33,13 @@ class Sample:
     labels: np.ndarray
 
 
-def _sample(name: str, x: np.ndarray, labels: np.ndarray) -> Sample:
+def _sample(name: str, x: np.ndarray, labels: np.ndarray) -> ScaledRows:
     x = x[:, np.ptp(x, axis=0) > 0]
-    return Sample(name, x / np.abs(x).max(0), np.unique(labels, return_inverse=True)[1])
+    return ScaledRows(name, x / np.abs(x).max(0), np.unique(labels, return_inverse=True)[1])
 
 
 @cache
-def _bundled() -> tuple[Sample, ...]:
+def _bundled() -> tuple[ScaledRows, ...]:
     from sklearn import datasets  # slow to import, and conjectures do not need it
 
     return (
@@ -48,7 +48,7 @@ def _bundled() -> tuple[Sample, ...]:
     )
 
 
-def sample_of(data: "Dataset", seed: int) -> Sample:
+def scaled_rows(data: "Dataset", seed: int) -> ScaledRows:
     """A random part of the user's data, with missing values at their column's mean."""
     rng = np.random.default_rng(seed)
     rows = rng.permutation(len(data.x))[:_MAX_ROWS]
@@ -70,7 +70,7 @@ def _most_varying(x: np.ndarray, count: int) -> np.ndarray:
 
 
 @lru_cache(32)
-def _fit(sample: Sample, narrow: bool, activation: str) -> tuple[np.ndarray, ...]:
+def _fit(sample: ScaledRows, narrow: bool, activation: str) -> tuple[np.ndarray, ...]:
     """Inputs, targets, kernel and bias of a linear or logistic model."""
     from sklearn import linear_model
 
@@ -93,12 +93,12 @@ class Supply:
 
     rng: np.random.Generator
     num_samples: int
-    data: Sample | None = None
+    data: ScaledRows | None = None
 
     def synthetic(self, instances: Iterable[Instance]) -> Iterable[Instance]:
         return () if self.data else instances
 
-    def _samples(self, activation: str) -> list[Sample]:
+    def _samples(self, activation: str) -> list[ScaledRows]:
         """The data sets that a head with this activation is fitted to."""
         samples = [self.data] if self.data else list(_bundled())
         binary = [each for each in samples if each.labels.max() == 1]

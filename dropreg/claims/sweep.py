@@ -8,7 +8,7 @@ from dropreg.claims import convergence, proofs
 from dropreg.claims.exact_search import ExactSearch
 from dropreg.claims.sampled_search import SampledSearch
 from dropreg.claims.shrinking import cuts
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 from dropreg.claims.trials import as_points
 from dropreg.claims.variables import Sizes
 from dropreg.claims.verdicts import (
@@ -46,7 +46,9 @@ def all_sizes(sizes: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:
 class Sweep:
     """A size at which the function raises, or is undefined throughout, is left out."""
 
-    def __init__(self, claim: Statement, space: Space, sizes: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self, claim: Statement, space: SearchSpace, sizes: Mapping[str, Sequence[int]]
+    ) -> None:
         self.claim, self.space, self.sizes = claim, space, all_sizes(sizes)
         self._swept = [axis for axis, each in sizes.items() if each == DEFAULT_SIZES]
         self.findings: dict[int, Findings] = {}

@@ -25,7 +25,7 @@ def _render(text: str, anchors: Mapping[str, str]) -> Markup:
     return Markup(_MARKDOWN.render(re.sub(r"(?m)^## ", "### ", text)))
 
 
-def proof(name: str, anchors: Mapping[str, str]) -> Markup:
+def render_proof(name: str, anchors: Mapping[str, str]) -> Markup:
     """A claim's page from its statement to its check. Links go to `anchors`, or become text."""
     return _render(_read(name).partition("\n")[2].partition("\n## Check")[0], anchors)
 

@@ -11,9 +11,9 @@ from dropreg.claims.claim import Sampled
 from dropreg.claims.instances import Instance
 from dropreg.claims.supply import NARROW_WIDTH
 
-Function = Callable[[np.ndarray], np.ndarray]
+ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
-_ACTIVATIONS: dict[str, Function] = {
+_ACTIVATIONS: dict[str, ArrayFunction] = {
     "identity": lambda z: z,
     "sigmoid": special.expit,
     "tanh": np.tanh,
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Function] = {
     "exp": np.exp,
 }
 # Derivatives, in terms of the activation's own value.
-SLOPES: dict[str, Function] = {
+SLOPES: dict[str, ArrayFunction] = {
     "sigmoid": lambda a: a * (1 - a),
     "tanh": lambda a: 1 - a**2,
     "relu": lambda a: (a > 0).astype(float),
@@ -42,7 +42,7 @@ def logits(instance: Instance, multipliers: float | np.ndarray = 1) -> np.ndarra
     return (multipliers * instance.x) @ instance["kernel"] + instance["bias"]
 
 
-def output(instance: Instance) -> Function:
+def output(instance: Instance) -> ArrayFunction:
     return _ACTIVATIONS[instance.activation]
 
 
@@ -53,7 +53,7 @@ def log_probabilities(instance: Instance, z: np.ndarray) -> np.ndarray:
     return special.log_expit(np.stack([z, -z], axis=-1))
 
 
-def loss(instance: Instance) -> Function:
+def loss(instance: Instance) -> ArrayFunction:
     y = instance.y
     if instance.loss == "squared":
         return lambda z: ((output(instance)(z) - y) ** 2).sum(-1)
@@ -64,19 +64,19 @@ def loss(instance: Instance) -> Function:
     return lambda z: -(np.stack([y, 1 - y], -1) * log_probabilities(instance, z)).sum((-1, -2))
 
 
-def mean_over_masks(function: Function, instance: Instance) -> np.ndarray:
+def mean_over_masks(function: ArrayFunction, instance: Instance) -> np.ndarray:
     """E function(z) for a head, by listing every mask."""
     multipliers, chances = all_masks(instance.x.shape[1], instance.keep)
     return np.tensordot(chances, function(logits(instance, multipliers[:, None])), axes=1)
 
 
-def mean_over_one_mask(function: Function, instance: Instance) -> np.ndarray:
+def mean_over_one_mask(function: ArrayFunction, instance: Instance) -> np.ndarray:
     """E function(z) if all inputs stay or drop together."""
     multipliers, chances = all_masks(1, instance.keep)
     return np.tensordot(chances, function(logits(instance, multipliers[:, None])), axes=1)
 
 
-def mean_change(function: Function, instance: Instance) -> np.ndarray:
+def mean_change(function: ArrayFunction, instance: Instance) -> np.ndarray:
     """E function(z) − function(μ)."""
     clean = function(logits(instance))
     return mean_over_masks(lambda z: function(z) - clean, instance)

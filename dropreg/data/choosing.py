@@ -13,7 +13,7 @@ from dropreg.data.cells import LIMIT, WORD, fold, some
 from dropreg.data.columns import NARROW, Feature, choose_features, needs_float64
 from dropreg.data.plink import Matrix
 from dropreg.data.table import Table
-from dropreg.data.targets import Target
+from dropreg.data.targets import TargetColumn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ def choose_groups(
     table: Table,
     labels: Table | None,
     matrix: Matrix | None,
-    outcome: Target,
+    outcome: TargetColumn,
     choices: Choices,
     ids: set[int],
     notes: list[str],
@@ -47,10 +47,10 @@ def choose_groups(
         texts = grouping.folded(home, home.column(name, "groups column"))
         if not all(texts):
             raise ValueError(f"the groups column {name!r} has empty cells; fill them in")
-        parts.append(grouping.Column.of(name, None, texts, True))
+        parts.append(grouping.RecurringColumn.of(name, None, texts, True))
     given = grouping.crossed(*parts) if parts else None
     if choices.groups == ():
-        given = grouping.Column.of("", None, np.arange(len(table)), True)
+        given = grouping.RecurringColumn.of("", None, np.arange(len(table)), True)
     settled = choices.target, *(choices.groups or ()), *choices.use, *choices.categorical
     unused, columns = ids | _places(table, *choices.drop), list(grouping.relatives(table))
     values = matrix.values if matrix else table.numbers
@@ -93,7 +93,7 @@ def from_matrix(
 
 def choose_columns(
     table: Table,
-    outcome: Target,
+    outcome: TargetColumn,
     truth: np.ndarray,
     choices: Choices,
     ids: set[int],

@@ -18,7 +18,7 @@ from dropreg.data.columns import is_free_text
 from dropreg.data.ids import named_as_id, named_as_person, whole_columns
 from dropreg.data.levels import loose
 from dropreg.data.table import Table
-from dropreg.data.targets import Target
+from dropreg.data.targets import TargetColumn
 from dropreg.data.turning import SAMPLE_ID
 
 _PAIRS, _FEATURES = 2000, 500
@@ -35,7 +35,7 @@ _PART = "part of "
 Profile = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 
-class Column(NamedTuple):
+class RecurringColumn(NamedTuple):
     """A column whose values recur. Each blank has a code of its own, after the others.
 
     Attributes:
@@ -51,12 +51,12 @@ class Column(NamedTuple):
     named: bool
 
     @staticmethod
-    def of(name: str, place: int | None, cells: np.ndarray, named: bool) -> "Column":
+    def of(name: str, place: int | None, cells: np.ndarray, named: bool) -> "RecurringColumn":
         blank = cells == "" if cells.dtype == object else np.isnan(cells)
         codes = np.full(len(cells), -1, np.int32)
         codes[~blank], values = pd.factorize(cells[~blank], sort=True)
         codes[codes < 0] = len(values) + np.arange(np.count_nonzero(codes < 0))
-        return Column(name, place, codes, values, named)
+        return RecurringColumn(name, place, codes, values, named)
 
     @property
     def numeric(self) -> bool:
@@ -73,12 +73,12 @@ class Column(NamedTuple):
         return bool(np.isclose(steps, np.median(steps), 1e-3, 0).mean() >= 0.7)
 
 
-def crossed(*columns: Column) -> Column:
+def crossed(*columns: RecurringColumn) -> RecurringColumn:
     """Rows share a value if they do in all of these."""
     codes = columns[0].codes
     for column in columns[1:]:
         codes = pd.factorize(codes.astype(np.int64) * len(codes) + column.codes)[0]
-    return Column("", None, codes, np.arange(codes.max() + 1), False)
+    return RecurringColumn("", None, codes, np.arange(codes.max() + 1), False)
 
 
 def folded(table: Table, column: int) -> np.ndarray:
@@ -92,13 +92,13 @@ def folded(table: Table, column: int) -> np.ndarray:
     return ids
 
 
-def _parts(name: str, texts: np.ndarray) -> Iterator[Column]:
+def _parts(name: str, texts: np.ndarray) -> Iterator[RecurringColumn]:
     """A sample's name may hold its person's, as P12_before and TCGA-A1-A00K-01A do."""
     words = [re.findall(r"[^\W\d_]*\d+|[^\W\d_]+", text)[:_WORDS] for text in texts]
     count = max(map(len, words))
     for span in [*((0, end) for end in range(1, count)), *((at, at + 1) for at in range(1, count))]:
         parts = np.array([" ".join(each[slice(*span)]) for each in words], object)
-        yield Column.of(_PART + (name or SAMPLE_ID), None, parts, False)
+        yield RecurringColumn.of(_PART + (name or SAMPLE_ID), None, parts, False)
 
 
 def _is_text(table: Table, column: int) -> bool:
@@ -110,7 +110,9 @@ def _edges(table: Table) -> set[int]:
     return {*places[:_EDGE], *places[-_EDGE:], *table.annotations}
 
 
-def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> Iterator[Column]:
+def recurring(
+    table: Table, skip: Collection[int], unused: Collection[int]
+) -> Iterator[RecurringColumn]:
     """The table's columns that could be ids. Those in `unused` are not features in any case."""
     whole, wordy = set(whole_columns(table).tolist()), set(table.wordy)
     for place in sorted(_edges(table).union(table.wordy[:100], table.nominal).difference(skip)):
@@ -123,13 +125,13 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
                 if len(set(table.text(place))) < len(table):
                     is_feature |= place not in whole and place not in unused
                     ids = folded(table, place)
-                    yield Column.of(name, place if is_feature else None, ids, named)
+                    yield RecurringColumn.of(name, place if is_feature else None, ids, named)
             elif place in whole or 1.5 * len(pd.unique(numbers)) <= len(table):
-                yield Column.of(name, place if is_feature else None, numbers, False)
+                yield RecurringColumn.of(name, place if is_feature else None, numbers, False)
         elif named or place in table.nominal or _is_text(table, place):
             distinct, short = len(set(table.text(place))) == len(table), len(table) <= 10**4
             if short or not distinct:
-                column = Column.of(name, None, texts := folded(table, place), named)
+                column = RecurringColumn.of(name, None, texts := folded(table, place), named)
                 is_feature &= not is_free_text(len(column.values), int(np.count_nonzero(texts)))
                 yield column._replace(place=place if is_feature else None)
             if short and distinct and re.search(r"[^\W\d]", table.text(place)[0]):
@@ -139,19 +141,21 @@ def recurring(table: Table, skip: Collection[int], unused: Collection[int]) -> I
     partial_ids = [place for place in partial_ids if not table.kinds[:, place].all()]
     if len(partial_ids) > 1 and (table.kinds[:, partial_ids] != MISSING).sum(1).max() == 1:
         texts = np.sum([folded(table, place) for place in partial_ids], 0)
-        yield Column.of(table.names[partial_ids[0]], None, texts, True)
+        yield RecurringColumn.of(table.names[partial_ids[0]], None, texts, True)
 
 
-def relatives(table: Table) -> Iterator[Column]:
+def relatives(table: Table) -> Iterator[RecurringColumn]:
     """In a PLINK file, a parent's id ties people together even where family ids do not."""
     if table.names[:4] != ["FID", "IID", "PAT", "MAT"] or len(set(table.text(1))) < len(table):
         return
     ids = table.text(1)
     for place in (2, 3):
         if any(parents := table.text(place)):
-            own = Column.of("", None, np.where(pd.Index(ids).isin(parents), ids, parents), True)
-            tied = _merged(own.codes, Column.of("", None, parents, True).codes)
-            yield Column(table.names[place], None, tied, ids, True)
+            own = RecurringColumn.of(
+                "", None, np.where(pd.Index(ids).isin(parents), ids, parents), True
+            )
+            tied = _merged(own.codes, RecurringColumn.of("", None, parents, True).codes)
+            yield RecurringColumn(table.names[place], None, tied, ids, True)
 
 
 def _merged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -201,7 +205,9 @@ def _likeness(
     return float((far - near).mean() / max(anywhere.mean(), far.mean()))
 
 
-def _profile(x: np.ndarray, columns: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
+def _profile(
+    x: np.ndarray, columns: np.ndarray, target: TargetColumn
+) -> tuple[np.ndarray, np.ndarray]:
     """Some of these columns, standardised so that no wild cell counts much, and their places.
 
     What a class has in common is taken out, or every subtype would pass for a family.
@@ -231,7 +237,7 @@ def is_pure(codes: np.ndarray, y: np.ndarray) -> bool:
     return bool((last[codes] == y).all())
 
 
-def _question(column: Column, more: str = "") -> ValueError:
+def _question(column: RecurringColumn, more: str = "") -> ValueError:
     otherwise = "give --no-groups" if column.place is None else "make it a feature with --use"
     return ValueError(
         f"is {column.name!r} an id? Rows that share it are much alike, as a person's are. Keep "
@@ -257,7 +263,7 @@ def _is_erratic(codes: np.ndarray, y: np.ndarray) -> bool:
     return bool(np.count_nonzero(np.diff(steps[steps != 0])) >= max(2, len(steps) / 5))
 
 
-def _signature(column: Column, rows: np.ndarray, profile: Profile) -> float:
+def _signature(column: RecurringColumn, rows: np.ndarray, profile: Profile) -> float:
     """The likeness in other features. One or two, such as a row number, may follow any column."""
     features, places = profile()
     others = (places != column.place) & features.any(0)
@@ -266,16 +272,18 @@ def _signature(column: Column, rows: np.ndarray, profile: Profile) -> float:
     return _likeness(column.codes[rows], column.numeric, features, rows, others)
 
 
-def measurements(table: Table, x: np.ndarray, features: np.ndarray, target: Target) -> set[int]:
+def measurements(
+    table: Table, x: np.ndarray, features: np.ndarray, target: TargetColumn
+) -> set[int]:
     """Columns of fractions that a tall table's first rows already show to be no ids."""
     if len(table) < 4 * _FIRST_ROWS:
         return set()
     rows = np.arange(_FIRST_ROWS)
-    first = Target(target.known, target.y[rows], target.classes)
+    first = TargetColumn(target.known, target.y[rows], target.classes)
     profile = cache(partial(_profile, x[rows], features, first))
 
     def measures(place: int) -> bool:
-        column = Column.of("", place, table.numbers[rows, place], False)
+        column = RecurringColumn.of("", place, table.numbers[rows, place], False)
         sizes = np.bincount(column.codes)
         if not column.fractional or np.count_nonzero(sizes > 1) < _ENOUGH_VALUES:
             return False
@@ -285,7 +293,9 @@ def measurements(table: Table, x: np.ndarray, features: np.ndarray, target: Targ
     return set(filter(measures, unnamed.difference(table.wordy, table.nominal)))
 
 
-def _could_leak(column: Column, rows: np.ndarray, target: Target, profile: Profile) -> bool:
+def _could_leak(
+    column: RecurringColumn, rows: np.ndarray, target: TargetColumn, profile: Profile
+) -> bool:
     """Whether a model could score by recognising the few values of this column."""
     codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
     pure = _shares_target(codes, target.y[rows], 0.005) and is_pure(column.codes, target.y)
@@ -302,7 +312,7 @@ def _could_leak(column: Column, rows: np.ndarray, target: Target, profile: Profi
     return by_target > 0.3 and _signature(column, rows, profile) > (0.1 if pure else 0.5)
 
 
-def _check_pairs(columns: list[Column], target: Target, profile: Profile) -> None:
+def _check_pairs(columns: list[RecurringColumn], target: TargetColumn, profile: Profile) -> None:
     """A number that starts again in each centre is an id only together with the centre."""
     rows = np.arange(len(target.y))
     columns = [each for each in columns if not (each.fractional or each.name.startswith(_PART))]
@@ -335,7 +345,9 @@ def _check_pairs(columns: list[Column], target: Target, profile: Profile) -> Non
             )
 
 
-def _judge(column: Column, rows: np.ndarray, target: Target, profile: Profile) -> str | None:
+def _judge(
+    column: RecurringColumn, rows: np.ndarray, target: TargetColumn, profile: Profile
+) -> str | None:
     """From one row of each group so far: "id", "alike" for a feature that also groups, or None."""
     codes, sizes = column.codes[rows], np.bincount(column.codes[rows])
     count, pure = int(np.count_nonzero(sizes)), is_pure(column.codes, target.y)
@@ -381,9 +393,9 @@ def _judge(column: Column, rows: np.ndarray, target: Target, profile: Profile) -
 
 
 def find_groups(
-    columns: list[Column],
-    given: Column | None,
-    target: Target,
+    columns: list[RecurringColumn],
+    given: RecurringColumn | None,
+    target: TargetColumn,
     x: np.ndarray,
     features: np.ndarray,
 ) -> Grouping:
@@ -391,7 +403,7 @@ def find_groups(
     profile = cache(partial(_profile, x, features, target))
     groups = np.arange(len(target.y), dtype=np.int32) if given is None else given.codes
     names, ids, rows = [given.name] if given else [], set(), np.arange(len(groups), dtype=np.int32)
-    few = list[Column]()
+    few = list[RecurringColumn]()
     columns = sorted(columns, key=lambda c: (not c.named, c.numeric, c.fractional, -len(c.values)))
     for column in columns:
         count = column.codes.max() + 1

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dropreg.data import turning
 from dropreg.data.cells import MISSING, NUMBER, WORD, Dialect, parse, some
 from dropreg.data.files import check_shape
-from dropreg.data.table import Block, Table, from_blocks, in_parallel
+from dropreg.data.table import CellBlock, Table, from_blocks, in_parallel
 
 SAMPLE_ROWS = 40
 _BLOCK_CELLS = 2**18
@@ -90,10 +90,10 @@ def _find_header(head: list[Rows], given: bool) -> tuple[list[str], int, int]:
     return names, line, min(usual, named) if reached else named
 
 
-def _as_block(rows: Rows, width: int, fewest: int) -> Block:
+def _as_block(rows: Rows, width: int, fewest: int) -> CellBlock:
     """Without blank rows. A cell too many or too few would shift the others, so it is refused."""
     lengths = rows.cells.value_lengths().to_numpy()
-    codes, texts = Block.of(rows.cells.flatten())
+    codes, texts = CellBlock.of(rows.cells.flatten())
     blank = pc.equal(texts, "").to_numpy(zero_copy_only=False)
     if (lengths == width).all():
         grid = codes.reshape(-1, width)
@@ -110,7 +110,7 @@ def _as_block(rows: Rows, width: int, fewest: int) -> Block:
         check_shape(len(kept), width)
         grid = np.full((len(kept), width), len(texts) - 1, codes.dtype)
         grid[places, column[filled]] = codes[filled]
-    return Block(grid[~blank[grid].all(1)] if blank[grid[:, 0]].any() else grid, texts)
+    return CellBlock(grid[~blank[grid].all(1)] if blank[grid[:, 0]].any() else grid, texts)
 
 
 def _without_footers(table: Table) -> Table:

@@ -18,7 +18,7 @@ from dropreg.data.labels import id_columns, join, open_labels, sample_ids
 from dropreg.data.levels import match_levels
 from dropreg.data.plink import Matrix
 from dropreg.data.sources import open_source
-from dropreg.data.table import Names, Table
+from dropreg.data.table import NameIndex, Table
 from dropreg.data.turning import turned
 
 
@@ -74,10 +74,10 @@ def _locate(
     names: list[str], features: list[Feature], first_format: bool, alleles: Any = None
 ) -> list[list[int]]:
     """For each feature, the columns that it could be."""
-    index = Names([name or f"column {place + 1}" for place, name in enumerate(names)])
+    index = NameIndex([name or f"column {place + 1}" for place, name in enumerate(names)])
     found = [index.find(feature.name) for feature in features]
     if first_format and not all(found):
-        misread = Names(list(map(_as_once_read, names)))
+        misread = NameIndex(list(map(_as_once_read, names)))
         found = [own or misread.find(each.name) for own, each in zip(found, features, strict=True)]
     claims = Counter(place for places in found for place in places)
     seen = Counter[str]()

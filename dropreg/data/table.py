@@ -50,8 +50,8 @@ class Table:
         return dataclasses.replace(self, **fields)
 
     @cached_property
-    def _names(self) -> "Names":
-        return Names(self.names)
+    def _names(self) -> "NameIndex":
+        return NameIndex(self.names)
 
     def find(self, name: str) -> list[int]:
         return self._names.find(name)
@@ -110,7 +110,7 @@ class Table:
         )
 
 
-class Names:
+class NameIndex:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._places = names, dict[str, list[int]]()
         for place, name in enumerate(names):
@@ -122,17 +122,17 @@ class Names:
         return [place for place in alike if self._names[place] == name] or alike
 
 
-class Block(NamedTuple):
+class CellBlock(NamedTuple):
     """Some rows of cells, as indices into their distinct, trimmed texts. The last is empty."""
 
     codes: np.ndarray
     texts: pa.Array
 
     @staticmethod
-    def of(flat: pa.Array) -> "Block":
+    def of(flat: pa.Array) -> "CellBlock":
         encoded = flat.fill_null("").dictionary_encode()
         texts = pa.concat_arrays([pc.utf8_trim_whitespace(encoded.dictionary), pa.array([""])])
-        return Block(encoded.indices.to_numpy().astype(np.min_scalar_type(len(texts))), texts)
+        return CellBlock(encoded.indices.to_numpy().astype(np.min_scalar_type(len(texts))), texts)
 
     def spell(self, rows: int | np.ndarray, columns: int | np.ndarray) -> np.ndarray:
         codes = self.codes[rows, columns]
@@ -159,7 +159,7 @@ def _tidied(codes: np.ndarray, spell: Callable[[np.ndarray], list[str]]) -> np.n
 
 
 def from_blocks(
-    names: Sequence[object], blocks: list[Block], dialect: Dialect, doubts_points: bool = False
+    names: Sequence[object], blocks: list[CellBlock], dialect: Dialect, doubts_points: bool = False
 ) -> Table:
     if dialect.decimal is None:
         marked = (
@@ -196,8 +196,8 @@ def from_blocks(
 
 def from_text(columns: dict[str, Sequence[str]], dialect: Dialect) -> Table:
     grid = np.array(list(columns.values()), object).T
-    codes, texts = Block.of(pa.array(grid.ravel(), pa.string()))
-    return from_blocks(list(columns), [Block(codes.reshape(grid.shape), texts)], dialect)
+    codes, texts = CellBlock.of(pa.array(grid.ravel(), pa.string()))
+    return from_blocks(list(columns), [CellBlock(codes.reshape(grid.shape), texts)], dialect)
 
 
 def _spell_numbers(values: np.ndarray) -> list[str]:

@@ -16,7 +16,7 @@ _FEW, _MANY, _COMMON = 10, 20, 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class TargetColumn:
     """Which rows have a value, and those values: indices into any `classes`, or else numbers."""
 
     known: np.ndarray
@@ -53,7 +53,7 @@ def _is_measured(name: str, values: np.ndarray) -> bool:
     return False
 
 
-def read_target(table: Table, column: int, task: str | None) -> Target:
+def read_target(table: Table, column: int, task: str | None) -> TargetColumn:
     if task not in (None, *TASKS):
         raise ValueError(f"task must be 'classification' or 'regression', got {task!r}")
     name, values = table.names[column], table.numbers[:, column].astype(float)
@@ -68,8 +68,8 @@ def read_target(table: Table, column: int, task: str | None) -> Target:
             )
         if not 0 < np.ptp(values[known]) < 1e18:
             raise ValueError(f"the target {name!r} must vary, and by less than 1e18")
-        return Target(known, values[known], [])
+        return TargetColumn(known, values[known], [])
     classes, codes = find_levels(written_levels(table, column), table.dialect, declared)
     if len(classes) < 2:
         raise ValueError(f"the target needs at least two classes, but has only [{some(classes)}]")
-    return Target(codes >= 0, codes[codes >= 0], classes)
+    return TargetColumn(codes >= 0, codes[codes >= 0], classes)

@@ -19,9 +19,9 @@ from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import Adapter, Mode, check_way_in, is_instance
 from dropreg.models.graph import Graph
 from dropreg.models.marks import site_scope
-from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
+from dropreg.models.switches import TRAINING, LayerClasses, call_layer, call_with
 
-_LAYERS = Layers(nn.Dropout, nn.MultiHeadDotProductAttention, (nn.BatchNorm, nn.SpectralNorm))
+_LAYERS = LayerClasses(nn.Dropout, nn.MultiHeadDotProductAttention, (nn.BatchNorm, nn.SpectralNorm))
 
 # A jitted block is traced once and remembered, with whatever an interceptor did to it then.
 _TRACING_MODE = jax.make_user_context()

@@ -12,7 +12,7 @@ from dropreg.core.checks import as_real_array, check_inputs
 from dropreg.core.losses import LossLike
 from dropreg.core.objective import Objective
 from dropreg.models.linear import Linear
-from dropreg.models.masked import Bound
+from dropreg.models.masked import BoundModel
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +58,7 @@ class Head:
         """The mean loss without dropout. Add the penalty to get the expected loss with it."""
         return self.bind(x).clean_loss(y, weights)
 
-    def bind(self, x: ArrayLike) -> Bound:
+    def bind(self, x: ArrayLike) -> BoundModel:
         """In float64 if JAX allows it and the inputs or the kernel have it; else in float32."""
         kernel = as_real_array("kernel", self.kernel)
         if kernel.ndim != 2 or kernel.size == 0:
@@ -72,4 +72,4 @@ class Head:
         dtype = jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32)
         arrays = (each if each.dtype == dtype else each.astype(dtype) for each in (kernel, bias))
         objective = Objective.of(self.activation, self.loss, outputs, self.loss_takes)
-        return Bound(Linear(*arrays), x, objective)
+        return BoundModel(Linear(*arrays), x, objective)

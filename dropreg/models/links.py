@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from dropreg.models.graph import DROP, SWITCH, Graph, Node, needed
-from dropreg.models.structure import KERNELS, MOVES, drops, is_linear, site_of
+from dropreg.models.structure import KERNELS, MOVES, drops, is_affine, site_of
 
 _POOLS = {"reduce_sum", "reduce_window_sum"}
 _SUMS = {"add", "add_any", "sub", "neg"}
@@ -32,7 +32,7 @@ class Step(NamedTuple):
         return self.node.outputs[self.result]
 
 
-Path = tuple[Step, ...]
+GraphPath = tuple[Step, ...]
 
 
 class Link(NamedTuple):
@@ -47,8 +47,8 @@ class Link(NamedTuple):
 
     role: str
     site: int
-    from_weights: tuple[Path, ...]
-    from_site: Path
+    from_weights: tuple[GraphPath, ...]
+    from_site: GraphPath
 
     @property
     def weights(self) -> int:
@@ -75,7 +75,7 @@ def _rescales(graph: Graph, step: Step) -> bool:
     return node.kind in MOVES and jnp.issubdtype(graph.types[step.end].dtype, jnp.floating)
 
 
-def _onwards(graph: Graph, value: int, path: Path = ()) -> Iterator[tuple[Path, Step]]:
+def _onwards(graph: Graph, value: int, path: GraphPath = ()) -> Iterator[tuple[GraphPath, Step]]:
     """Where a value is first more than moved, rescaled or pooled, and the way there."""
     for node in graph.users.get(value, ()):
         for operand in (place for place, each in enumerate(node.inputs) if each == value):
@@ -103,7 +103,7 @@ def _is_lookup(graph: Graph, node: Node) -> bool:
     return "gather" in node.steps and len(floats) == 1 and _is_fixed(graph, floats[0])
 
 
-def _writers(graph: Graph, path: Path, bent: bool = False) -> list[tuple[str, Path]]:
+def _writers(graph: Graph, path: GraphPath, bent: bool = False) -> list[tuple[str, GraphPath]]:
     """The weights in which the path's start is linear. Once `bent` by a norm, only gains are."""
     value = path[0].start
     if _is_stored(graph, value):
@@ -146,7 +146,7 @@ def _is_stored(graph: Graph, value: int) -> bool:
     return stored_weights(graph, value) in graph.weights
 
 
-def _droppings(graph: Graph, drop: Node) -> list[tuple[Path, Step]]:
+def _droppings(graph: Graph, drop: Node) -> list[tuple[GraphPath, Step]]:
     """Where units are dropped: the way there from the site's multiplier, and the units' step.
 
     A recurrent layer drops an array of ones, and then multiplies its units by that.
@@ -159,7 +159,7 @@ def _droppings(graph: Graph, drop: Node) -> list[tuple[Path, Step]]:
     return [((own,), Step(drop, 0))]
 
 
-def _links_at(graph: Graph, site: int, way_in: Path, units: Step) -> list[Link]:
+def _links_at(graph: Graph, site: int, way_in: GraphPath, units: Step) -> list[Link]:
     if _is_stored(graph, units.start):
         return [Link("dropped", site, ((units,),), way_in[:-1])]
     readers, values, uses = [], [], list(_onwards(graph, units.end))
@@ -172,7 +172,7 @@ def _links_at(graph: Graph, site: int, way_in: Path, units: Step) -> list[Link]:
             values += [Link("values", site, (way,), from_site) for way in ways]
     if readers and len(readers) == len(uses):
         return readers
-    writers: dict[tuple[str, int], list[Path]] = {}
+    writers: dict[tuple[str, int], list[GraphPath]] = {}
     for role, way in _writers(graph, (units,)):
         name = stored_weights(graph, way[0].start) if role == "gain" else -len(writers)
         writers.setdefault((role, name), []).append(way)
@@ -240,7 +240,7 @@ def tabulable(graph: Graph, most_units: int) -> dict[int, int]:
         steps = [
             node for node in graph.between(site.value, result) if node.outputs[0] in graph.sources
         ]
-        linear = graph.sources[result] == {reader.site} and all(is_linear(graph, n) for n in steps)
+        linear = graph.sources[result] == {reader.site} and all(is_affine(graph, n) for n in steps)
         if linear and not graph.has_gains and site.size <= min(most_units, fan_in // 2):
             found[result] = reader.site
     return found

@@ -19,7 +19,7 @@ from dropreg.core.noise import Law
 from dropreg.core.objective import Objective
 from dropreg.core.targets import Targets, check_targets, weighted_total
 from dropreg.models.graph import Site
-from dropreg.models.sites import Keep, NamedSite, name_sites, places, site_laws
+from dropreg.models.sites import KeepLike, NamedSite, name_sites, places, site_laws
 
 # The work of a pass that takes about a millisecond on a CPU.
 LARGE = 2**27
@@ -61,7 +61,7 @@ class MaskedModel:
         """For each site, a number or an array of its shape."""
         return [site.keep for site in self.sites]
 
-    def laws(self, keep: Keep, noise: str | None = None) -> tuple[Law, ...]:
+    def laws(self, keep: KeepLike, noise: str | None = None) -> tuple[Law, ...]:
         """Of its sites, which by default have their own keeps and their own kinds of noise."""
         return site_laws(self.sites, self.own_keeps(), keep, noise, self.dtype)
 
@@ -147,7 +147,7 @@ class MaskedModel:
         return list(map(self.lay_out, self.sites, self.by_site(values)))
 
 
-class Bound(NamedTuple):
+class BoundModel(NamedTuple):
     """A user's model, checked against its inputs."""
 
     model: MaskedModel

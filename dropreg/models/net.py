@@ -26,9 +26,9 @@ from dropreg.core.objective import Objective
 from dropreg.core.targets import IGNORED
 from dropreg.models.adapters import Forward, split_model
 from dropreg.models.foreign import Adapter
-from dropreg.models.masked import Bound, unmixed
+from dropreg.models.masked import BoundModel, unmixed
 from dropreg.models.runner import Runner
-from dropreg.models.sites import Keep, check_masks, given_noises, named_keeps, only
+from dropreg.models.sites import KeepLike, check_masks, given_noises, named_keeps, only
 from dropreg.models.structure import gives_probabilities, is_quantity
 from dropreg.models.tracing import trace
 
@@ -102,7 +102,7 @@ class DropoutNet:
         return {site.name: DropoutSite(keeps[site.name], site.shape) for site in runner.named_sites}
 
     def logits(
-        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: KeepLike = None
     ) -> Array:
         """The model's outputs, before `activation`.
 
@@ -115,13 +115,13 @@ class DropoutNet:
         return self._outputs(x, masks, keep, activated=False)
 
     def __call__(
-        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: Keep = None
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None = None, *, keep: KeepLike = None
     ) -> Array:
         """The outputs after `activation`. Arguments are those of `logits`."""
         return self._outputs(x, masks, keep, activated=True)
 
     def _outputs(
-        self, x: PyTree, masks: Mapping[str, ArrayLike] | None, keep: Keep, activated: bool
+        self, x: PyTree, masks: Mapping[str, ArrayLike] | None, keep: KeepLike, activated: bool
     ) -> Array:
         runner, x, objective = bound = self.bind(x)
         given = check_masks(runner.sites, masks or {}, bound.rows, samples=False)
@@ -133,7 +133,7 @@ class DropoutNet:
         """The mean loss without dropout. Add the penalty to get the expected loss with it."""
         return self.bind(x).clean_loss(y, weights)
 
-    def bind(self, x: PyTree) -> Bound:
+    def bind(self, x: PyTree) -> BoundModel:
         x = self._without_wrapping(check_examples(x))
         leaves, graph = jax.tree.leaves(x), trace(self.forward, self.variables, x, 1)
         runner = Runner(jax.tree.leaves(self.variables), graph)
@@ -150,7 +150,7 @@ class DropoutNet:
         # A batch has shown that examples do not mix, and a large model is slow to compile again.
         if rows > 1 and not (runner.is_large and self.forward.checked.rows > 1):
             runner = dataclasses.replace(runner, batch=trace(self.forward, self.variables, x, rows))
-        return Bound(runner, leaves, objective)
+        return BoundModel(runner, leaves, objective)
 
     def check_labels(self, x: PyTree, y: ArrayLike) -> None:
         """Hugging Face shifts a language model's labels inside its own loss, which is not used."""

@@ -13,9 +13,9 @@ from jax import Array
 from dropreg.core.aliases import PyTree
 from dropreg.models.foreign import same_states
 from dropreg.models.marks import unshared
-from dropreg.models.switches import TRAINING, Layers, call_layer, call_with
+from dropreg.models.switches import TRAINING, LayerClasses, call_layer, call_with
 
-_LAYERS = Layers(nnx.Dropout, nnx.MultiHeadAttention, (nnx.BatchNorm, nnx.SpectralNorm))
+_LAYERS = LayerClasses(nnx.Dropout, nnx.MultiHeadAttention, (nnx.BatchNorm, nnx.SpectralNorm))
 # The model's structure, and for each random stream the first that is in the same state.
 type _Static = tuple[nnx.GraphDef, tuple[int, ...]]
 

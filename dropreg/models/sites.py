@@ -19,7 +19,7 @@ from dropreg.core.checks import as_real_array, check_keep, check_name, is_traced
 from dropreg.core.noise import LAWS, Bernoulli, Law
 from dropreg.models.graph import Site
 
-Keep = ArrayLike | Mapping[str, ArrayLike] | None
+KeepLike = ArrayLike | Mapping[str, ArrayLike] | None
 
 # For a head, masks on its kernel in place of its inputs.
 DROPCONNECT = "dropconnect"
@@ -125,7 +125,7 @@ def named_keeps(
 def site_laws(
     sites: Sequence[Site],
     own: Sequence[float | Array],
-    keep: Keep,
+    keep: KeepLike,
     noise: str | None,
     dtype: DTypeLike,
 ) -> tuple[Law, ...]:

@@ -26,7 +26,7 @@ def scales(graph: Graph, node: Node) -> bool:
     return node.kind in ("mul", *KERNELS) and sum(noisy) == 1
 
 
-def is_linear(graph: Graph, node: Node) -> bool:
+def is_affine(graph: Graph, node: Node) -> bool:
     """Whether the node is affine in each site's mask, if its operands are."""
     if node.kind == DROP:
         units, multiplier = node.inputs
@@ -43,7 +43,7 @@ def is_piecewise_linear(graph: Graph) -> bool:
     def straight(node: Node) -> bool:
         # In a loop, a site's entries follow one another, but none is met twice.
         untied = node.kind == DROP and graph.sites[site_of(graph, node)].name not in tied
-        return untied or is_linear(graph, node) or node.kind in _KINKS
+        return untied or is_affine(graph, node) or node.kind in _KINKS
 
     return all(map(straight, graph.noisy_nodes))
 
@@ -99,7 +99,7 @@ def is_deep_linear(graph: Graph, exempt: Node | None = None) -> bool:
         factors = [value for value in node.inputs if value not in graph.sources]
         return node is exempt or not scales(graph, node) or graph.varying.isdisjoint(factors)
 
-    linear = all(is_linear(graph, node) and fixed(node) for node in graph.noisy_nodes)
+    linear = all(is_affine(graph, node) and fixed(node) for node in graph.noisy_nodes)
     return linear and not tied_sites(graph) and not graph.has_gains
 
 

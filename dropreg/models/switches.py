@@ -23,7 +23,7 @@ TRAINING = {
 _FROZEN = {"use_running_average": True, "update_stats": False}
 
 
-class Layers(NamedTuple):
+class LayerClasses(NamedTuple):
     """The classes that matter in Linen, or in NNX."""
 
     dropout: type
@@ -74,7 +74,7 @@ def call_with(
 
 
 def call_layer(
-    layers: Layers,
+    layers: LayerClasses,
     forced: bool,
     layer: object,
     name: str,

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-State = tuple[Array, ...]
+CellState = tuple[Array, ...]
 # From the input's and the state's shares of the gates, and the state, to the next state.
-Cell = Callable[[Array, Array, State], State]
+Cell = Callable[[Array, Array, CellState], CellState]
 
 
-def _lstm(given: Array, own: Array, state: State) -> State:
+def _lstm(given: Array, own: Array, state: CellState) -> CellState:
     enter, forget, new, leave = jnp.split(given + own, 4, -1)
     memory = jax.nn.sigmoid(forget) * state[1] + jax.nn.sigmoid(enter) * jnp.tanh(new)
     return jax.nn.sigmoid(leave) * jnp.tanh(memory), memory
 
 
-def _gru(given: Array, own: Array, state: State) -> State:
+def _gru(given: Array, own: Array, state: CellState) -> CellState:
     (*given_gates, new), (*own_gates, recalled) = jnp.split(given, 3, -1), jnp.split(own, 3, -1)
     reset, stay = (jax.nn.sigmoid(a + b) for a, b in zip(given_gates, own_gates, strict=True))
     return ((1 - stay) * jnp.tanh(new + reset * recalled) + stay * state[0],)
@@ -38,11 +38,11 @@ def _affine(kernel: Array, bias: Array | None, x: Array) -> Array:
 
 
 def _direction(
-    cell: Cell, x: Array, first: State, weights: Sequence[Array], biased: bool, reverse: bool
-) -> tuple[State, Array]:
+    cell: Cell, x: Array, first: CellState, weights: Sequence[Array], biased: bool, reverse: bool
+) -> tuple[CellState, Array]:
     biases = weights[2:4] if biased else (None, None)
 
-    def step(state: State, gates: Array) -> tuple[State, Array]:
+    def step(state: CellState, gates: Array) -> tuple[CellState, Array]:
         hidden, *rest = cell(gates, _affine(weights[1], biases[1], state[0]), state)
         for projection in weights[2 + 2 * biased :]:
             hidden = _affine(projection, None, hidden)
@@ -55,7 +55,7 @@ def recur(
     cell: Cell,
     drop: Callable[[Array], Array],
     x: Array,
-    first: State,
+    first: CellState,
     weights: Sequence[Array],
     biased: bool,
     directions: int,

@@ -27,7 +27,7 @@ OFF = {
     "unit_norm": 0.0,
     "gamma": 0.0,
 }
-PENALTIES = (
+PENALTY_NAMES = (
     *("exact", "gaussian", "taylor"),
     *("explicit", "explicit+implicit", "matched_l2", "weighted_l2"),
 )
@@ -69,7 +69,7 @@ class Regularizer:
 
     def __post_init__(self) -> None:
         if self.penalty is not None:
-            check_name("penalty", self.penalty, PENALTIES)
+            check_name("penalty", self.penalty, PENALTY_NAMES)
         for field, setting in self._numbers().items():
             by_layer = isinstance(setting, Mapping) and field not in ("input_keep", "gamma")
             for value in setting.values() if by_layer else [setting]:

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_key, check_name
 from dropreg.core.estimate import Estimate
-from dropreg.models.sites import Keep
-from dropreg.routes.batches import Question, measure
+from dropreg.models.sites import KeepLike
+from dropreg.routes.batches import Question, pool_batches
 from dropreg.routes.case import Case
 from dropreg.routes.coupled import MAX_POINTS
-from dropreg.routes.entry import Model, run
+from dropreg.routes.entry import Model, call_route
 from dropreg.routes.intervals import Bounds, penalty_bounds
 from dropreg.routes.method import PENALTIES, TOO_SPREAD
 from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, taylor_terms, with_total
@@ -23,8 +23,8 @@ from dropreg.routes.second_order import HESSIANS, gap_terms, probed_taylor, tayl
 _SUM = ""
 
 
-def _measure[Result](route: Callable[..., Result], question: Question, **options: Any) -> Result:
-    return measure(lambda case, _: run(route, case, **options), question)
+def _pooled[Result](route: Callable[..., Result], question: Question, **options: Any) -> Result:
+    return pool_batches(lambda case, _: call_route(route, case, **options), question)
 
 
 def _mean(case: Case, *, name: str, **options: Hashable) -> Array:
@@ -36,7 +36,7 @@ def exact(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:
@@ -81,7 +81,7 @@ def exact(
         The integral is derived in :doc:`/theory/exact-integral`, and the recursion in
         :doc:`/theory/deep-linear-recursion`.
     """
-    return _measure(
+    return _pooled(
         _mean, Question(head, x, y, keep, noise, weights), failure=TOO_SPREAD, name="exact"
     )
 
@@ -91,7 +91,7 @@ def taylor(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     hessian: str = "full",
@@ -135,8 +135,11 @@ def taylor(
     question = Question(head, x, y, keep, noise, weights)
     if key is not None:
         return _terms(question, hessian, key, num_probes, progress)[_SUM]
-    return measure(
-        lambda case, _: run(_mean, case, name="taylor", hessian=hessian), question, None, progress
+    return pool_batches(
+        lambda case, _: call_route(_mean, case, name="taylor", hessian=hessian),
+        question,
+        None,
+        progress,
     )
 
 
@@ -145,7 +148,7 @@ def taylor_by_site(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     hessian: str = "full",
@@ -192,13 +195,13 @@ def _terms(
 
     def by_name(case: Case, key: Array | None) -> dict[str, Estimate]:
         if key is None:
-            terms = run(_exact_terms, case, hessian=hessian)
+            terms = call_route(_exact_terms, case, hessian=hessian)
         else:
-            terms = run(probed_taylor, case, key, hessian=hessian, num_probes=num_probes)
+            terms = call_route(probed_taylor, case, key, hessian=hessian, num_probes=num_probes)
         names = [*(site.name for site in case.model.named_sites), _SUM]
         return dict(zip(names, map(Estimate, *terms), strict=True))
 
-    return measure(by_name, question, key, progress)
+    return pool_batches(by_name, question, key, progress)
 
 
 def _exact_terms(case: Case, *, hessian: str) -> Estimate:
@@ -211,7 +214,7 @@ def gaussian(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     num_points: int = MAX_POINTS,
@@ -248,7 +251,7 @@ def gaussian(
         The rule for softmax is derived in :doc:`/theory/gaussian-softmax`.
     """
     num_points = check_count("num_points", num_points)
-    return _measure(
+    return _pooled(
         _mean, Question(head, x, y, keep, noise, weights), name="gaussian", num_points=num_points
     )
 
@@ -269,7 +272,7 @@ def bounds(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Bounds:
@@ -301,7 +304,7 @@ def bounds(
     References:
         The proofs are in :doc:`/theory/taylor-bound-corrected`.
     """
-    return _measure(_bounds, Question(head, x, y, keep, noise, weights))
+    return _pooled(_bounds, Question(head, x, y, keep, noise, weights))
 
 
 def _bounds(case: Case) -> Bounds:
@@ -316,7 +319,7 @@ def published_eq19(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:
@@ -348,7 +351,7 @@ def published_eq19(
 
         A counterexample to its equation 19 is in :doc:`/theory/taylor-bound-published`.
     """
-    return _measure(_published_eq19, Question(head, x, y, keep, noise, weights))
+    return _pooled(_published_eq19, Question(head, x, y, keep, noise, weights))
 
 
 def _published_eq19(case: Case) -> Array:

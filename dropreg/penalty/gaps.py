@@ -15,15 +15,15 @@ from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.core.numerics import safe_sqrt
 from dropreg.core.progress import tracking
 from dropreg.core.targets import weigh
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.penalty.sampled import DEFAULT_SAMPLES, Budget, warn_unless
-from dropreg.routes.batches import Question, measure
+from dropreg.routes.batches import Question, pool_batches
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case
 from dropreg.routes.gauss_newton import check_derivatives
 from dropreg.routes.intervals import inference_gap_bounds
 from dropreg.routes.matching import MatchingL2, matching_l2, num_probes
-from dropreg.routes.method import best_penalty, choose, run_within_budget
+from dropreg.routes.method import best_penalty, call_within_budget, choose
 from dropreg.routes.sampling import Effort, Statistic, sample
 from dropreg.routes.scout import Concern
 from dropreg.routes.second_order import gap_terms, gaps_are_affordable, probed_gaps
@@ -87,7 +87,7 @@ def l2_gap(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     key: Array | None = None,
@@ -137,11 +137,11 @@ def l2_gap(
     def split(case: Case, key: Array | None) -> dict[str, Any]:
         num_samples, tolerance = budget.for_case(case)
         probes = num_probes(case, key, num_samples)
-        return run_within_budget(
+        return call_within_budget(
             _l2_gap, case, key, num_samples, Concern.MEAN_LOSS, tolerance, num_probes=probes
         )
 
-    found = measure(split, question, None if key is None else check_key(key), progress)
+    found = pool_batches(split, question, None if key is None else check_key(key), progress)
     warn_unless(found["penalty"].converged, "the penalty", tolerance=budget.may_stop)
     return found["gap"]
 
@@ -165,7 +165,7 @@ def inference_gap(
     head: Model,
     x: PyTree,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     key: Array | None = None,
@@ -207,7 +207,7 @@ def inference_gap(
     num_samples = check_count("num_samples", num_samples, 2)
     check_derivatives(case)
     with tracking(progress, case.model.is_large):
-        gap, vouched = run_within_budget(
+        gap, vouched = call_within_budget(
             _inference_gap, case, key, num_samples, Concern.EVERY_OUTPUT, weighted_axes=axes
         )
     warn_unless(vouched, "many of the gaps")

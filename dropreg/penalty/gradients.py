@@ -14,11 +14,11 @@ from dropreg.core.checks import check_count, check_key
 from dropreg.core.estimate import Estimate
 from dropreg.models.head import Head
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.penalty.breakdown import aligned
 from dropreg.penalty.sampled import warn_unless
 from dropreg.routes.case import Case
-from dropreg.routes.entry import Model, check_case, run, shared_sites
+from dropreg.routes.entry import Model, call_route, check_case, shared_sites
 from dropreg.routes.gauss_newton import has_derivatives
 from dropreg.routes.gradients import Variances, variances
 
@@ -82,7 +82,7 @@ def gradient_noise(
     y: ArrayLike,
     *,
     batch_size: int = 32,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     num_samples: int | None = None,
@@ -133,7 +133,9 @@ def gradient_noise(
     places = np.arange(len(names))
 
     def measured(on: np.ndarray, implicit: bool = False) -> Variances:
-        return jax.device_get(run(variances, case.only(on), key, implicit=implicit, **options))
+        return jax.device_get(
+            call_route(variances, case.only(on), key, implicit=implicit, **options)
+        )
 
     with reporting.tracking(progress, case.model.is_large):
         together, clean = measured(places >= 0), measured(places < 0)

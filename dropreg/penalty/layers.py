@@ -16,15 +16,15 @@ from dropreg.core.checks import check_key
 from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.models import links
 from dropreg.models.linear import Connections
-from dropreg.models.sites import Keep, NamedSite
+from dropreg.models.sites import KeepLike, NamedSite
 from dropreg.penalty.breakdown import NO_MATCH, Breakdown, LayerPenalty, Place
 from dropreg.penalty.sampled import Budget, warn_unless
 from dropreg.routes.alone import each_site_alone
-from dropreg.routes.batches import Question, measure
+from dropreg.routes.batches import Question, pool_batches
 from dropreg.routes.case import Case
-from dropreg.routes.entry import OVERFLOW, Model, run
+from dropreg.routes.entry import OVERFLOW, Model, call_route
 from dropreg.routes.matching import MatchingL2, matching_l2, num_probes
-from dropreg.routes.method import best_penalty, choose, run_within_budget
+from dropreg.routes.method import best_penalty, call_within_budget, choose
 from dropreg.routes.plans import has_unseen_outcomes
 from dropreg.routes.scout import Concern
 
@@ -82,7 +82,7 @@ def _penalties(case: Case, key: Array, budget: Budget) -> list[Estimate]:
     keys, (num_samples, tolerance) = jax.random.split(key, sites + 1), budget.for_case(case)
 
     def sample(key: Array, on: np.ndarray, tolerance: Tolerance | None) -> Estimate:
-        found = run_within_budget(
+        found = call_within_budget(
             best_penalty, case.only(on), key, num_samples, Concern.MEAN_LOSS, tolerance
         )
         return jax.device_get(found)
@@ -111,7 +111,7 @@ def by_layer(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     num_samples: int | None = None,
@@ -158,13 +158,13 @@ def by_layer(
             rate = site.of(case.noise).keep
             keeps[site.name], places[site.name] = rate if rate.ndim else float(str(rate)), place
         probes = num_probes(case, key, budget.for_case(case)[0])
-        match = jax.device_get(run(matching_l2, case, key, num_probes=probes))
+        match = jax.device_get(call_route(matching_l2, case, key, num_probes=probes))
         return {
             "penalties": dict(zip(names, _penalties(case, key, budget), strict=True)),
             "matches": dict(zip(names, map(MatchingL2, *match), strict=True)),
         }
 
-    found = measure(rows, question, check_key(key), progress)
+    found = pool_batches(rows, question, check_key(key), progress)
     for name in places.keys() - found["penalties"].keys():  # steps that only padding had
         del places[name], keeps[name]
     doubtful = [name or "all" for name, each in found["penalties"].items() if not each.converged]

@@ -10,11 +10,11 @@ from jax.scipy.special import entr
 from dropreg.core.aliases import PyTree
 from dropreg.core.checks import check_count, check_key
 from dropreg.core.progress import tracking
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.routes.case import Case
 from dropreg.routes.entry import NO_TARGETS, Model, check_case
 from dropreg.routes.sampling import Effort, Statistic, sample
-from dropreg.routes.scout import Concern, run_sampled
+from dropreg.routes.scout import Concern, call_sampled
 
 
 class DropoutPrediction(NamedTuple):
@@ -41,7 +41,7 @@ def mc_dropout(
     model: Model,
     x: PyTree,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     noise: str | None = None,
     num_samples: int = 100,
     progress: bool | None = None,
@@ -79,7 +79,7 @@ def mc_dropout(
     num_samples = check_count("num_samples", num_samples, minimum=2)
     case = check_case(model, x, NO_TARGETS, keep, noise)
     with tracking(progress, case.model.is_large):
-        return run_sampled(
+        return call_sampled(
             _predict, case, check_key(key), concern=Concern.OUTPUTS, num_samples=num_samples
         )
 

@@ -14,13 +14,13 @@ from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_count, check_key, check_name, is_traced
 from dropreg.core.devices import check_mesh, replicate
 from dropreg.core.estimate import Estimate, Tolerance
-from dropreg.models.sites import Keep, check_masks
-from dropreg.routes.batches import Question, measure
+from dropreg.models.sites import KeepLike, check_masks
+from dropreg.routes.batches import Question, pool_batches
 from dropreg.routes.case import Case
 from dropreg.routes.common_masks import average_given, sample_shared
-from dropreg.routes.entry import Model, check_case, run
+from dropreg.routes.entry import Model, call_route, check_case
 from dropreg.routes.sampling import sample_penalty
-from dropreg.routes.scout import Concern, run_sampled
+from dropreg.routes.scout import Concern, call_sampled
 
 DEFAULT_SAMPLES = 1024
 _DEFAULT_LIMIT = 2**20
@@ -79,7 +79,7 @@ def monte_carlo(
     x: PyTree | Iterable[PyTree],
     y: ArrayLike | None = None,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     num_samples: int | None = None,
     rtol: ArrayLike | None = None,
@@ -150,16 +150,18 @@ def monte_carlo(
         num_samples, tolerance = budget.for_case(case)
         options: dict[str, Any] = {"num_samples": num_samples, "mesh": mesh}
         if masks == "shared":
-            found = run(sample_shared, case, key, tolerance, **options)
+            found = call_route(sample_shared, case, key, tolerance, **options)
         elif variance_reduction:
-            found = run_sampled(
+            found = call_sampled(
                 sample_penalty, case, key, tolerance, concern=Concern.MEAN_LOSS, **options
             )
         else:
-            found = run(sample_penalty, case, key, tolerance, variance_reduction=False, **options)
+            found = call_route(
+                sample_penalty, case, key, tolerance, variance_reduction=False, **options
+            )
         return replicate(found, mesh)
 
-    estimate, tolerance = measure(sample, question, key, progress), budget.tolerance
+    estimate, tolerance = pool_batches(sample, question, key, progress), budget.tolerance
     if not is_traced(estimate.converged) and not estimate.converged:
         found = f"{estimate.mean:.6g} ± {estimate.stderr:.2g}"
         if tolerance and estimate.stderr > tolerance[1] + tolerance[0] * abs(float(estimate.mean)):
@@ -208,4 +210,4 @@ def _average_given(case: Case, masks: Mapping[str, ArrayLike]) -> Estimate:
     counts = {len(mask) for mask in given.values()}
     if len(counts) != 1 or min(counts) < 2:
         raise ValueError(f"all masks need the same number of samples, at least 2; got {counts}")
-    return run(average_given, case, given)
+    return call_route(average_given, case, given)

@@ -77,7 +77,7 @@ def _stages(graph: Graph) -> list[_Stage]:
     ]
 
 
-class _Study(NamedTuple):
+class _CleanPass(NamedTuple):
     """What one clean pass and its gradient tell of an example.
 
     Attributes:
@@ -99,7 +99,7 @@ class _Study(NamedTuple):
 
 
 @jax.jit
-def _study(case: Case, row: int) -> _Study:
+def _clean_pass(case: Case, row: int) -> _CleanPass:
     example, runner, graph = case.take(jnp.array([row])), case.runner, case.runner.graph
     frontier, stages = runner.prepare([leaf[0] for leaf in example.x]), _stages(graph)
 
@@ -123,7 +123,7 @@ def _study(case: Case, row: int) -> _Study:
     urge = jnp.clip(bend * jnp.sqrt(by_name.sum()) / _CURVED, 0, 1)
     if case.objective.classifies and example.weights.ndim == 1:
         urge = jnp.where(example.losses(z) > _SURELY_WRONG * example.weights, -1, urge)[0]
-    return _Study(example, entering, slopes, by_name, bend, urge, rounding)
+    return _CleanPass(example, entering, slopes, by_name, bend, urge, rounding)
 
 
 @partial(jax.jit, static_argnames="length")
@@ -182,14 +182,16 @@ def _repeat(values: list[Array], length: int) -> list[Array]:
     return [jnp.broadcast_to(value, (length, *value.shape)) for value in values]
 
 
-class _Run(NamedTuple):
+class _MaskRun(NamedTuple):
     row: int
     changes: np.ndarray
     features: np.ndarray
     variances: np.ndarray
 
 
-def _runs(case: Case, key: Array, counts: np.ndarray, length: int) -> Iterator[tuple[int, _Run]]:
+def _runs(
+    case: Case, key: Array, counts: np.ndarray, length: int
+) -> Iterator[tuple[int, _MaskRun]]:
     """Draws so many runs, (examples, named sites), and gives each with its site's place."""
     stages, named = _stages(case.runner.graph), case.model.named_sites
     shapes = {
@@ -197,27 +199,27 @@ def _runs(case: Case, key: Array, counts: np.ndarray, length: int) -> Iterator[t
     }
     ones = list(map(jax.device_put(shapes).get, (site.shape for site in case.model.sites)))
     for row in np.flatnonzero(counts.any(1)).tolist():
-        study = _study(case, row)
-        example = study.example.replace(model=case.model)
+        passed = _clean_pass(case, row)
+        example = passed.example.replace(model=case.model)
         for place in np.repeat(np.arange(len(named)), counts[row]).tolist():
             site, (key, own) = named[place], jax.random.split(key)
             multipliers = list(ones)
             multipliers[site.site], weights, *found = _draw(
                 own,
                 site.of(case.noise),
-                study.slopes[site.site],
+                passed.slopes[site.site],
                 site.step,
-                study.bend,
-                study.urge,
+                passed.bend,
+                passed.urge,
                 length=length,
             )
             first = next(i for i, stage in enumerate(stages) if site.site in stage.sites)
-            values = _repeat(study.entering[first], length)
+            values = _repeat(passed.entering[first], length)
             for stage in stages[first:]:
                 values = _advance(stage, example, values, [multipliers[i] for i in stage.sites])
             yield (
                 place,
-                _Run(
+                _MaskRun(
                     row,
                     *(
                         np.asarray(each, float)
@@ -228,7 +230,7 @@ def _runs(case: Case, key: Array, counts: np.ndarray, length: int) -> Iterator[t
             progress.advance("each site", "masks", length, int(counts.sum()) * length)
 
 
-def _controlled(runs: list[_Run]) -> np.ndarray:
+def _controlled(runs: list[_MaskRun]) -> np.ndarray:
     """The runs' changes less their controls, (runs, samples). No run's own samples fit its own."""
     _, changes, found, variances = map(np.array, zip(*runs, strict=True))
     scale = np.sqrt(variances.mean(0)) + 1e-300
@@ -241,7 +243,7 @@ def _controlled(runs: list[_Run]) -> np.ndarray:
     return changes - (sizes * found).sum(1)
 
 
-def _estimate(runs: list[_Run], rounding: np.ndarray) -> Estimate:
+def _estimate(runs: list[_MaskRun], rounding: np.ndarray) -> Estimate:
     if not runs:
         return Estimate.exact(jnp.zeros(()))
     samples, rows = _controlled(runs), np.array([run.row for run in runs])
@@ -270,9 +272,9 @@ def each_site_alone(case: Case, key: Array, num_samples: int) -> list[Estimate]:
     """By named site, from about so many masks for each example and site. It cannot be traced."""
     named, length = case.model.named_sites, min(case.model.longest_run, _LONGEST_RUN)
     case = jax.device_put(case)
-    studies = (_study(case, row) for row in range(len(case)))
+    passes = (_clean_pass(case, row) for row in range(len(case)))
     variances, rounding = map(
-        np.array, zip(*((s.variances, s.rounding) for s in studies), strict=True)
+        np.array, zip(*((s.variances, s.rounding) for s in passes), strict=True)
     )
     counts = _share_out(
         np.sqrt(np.nan_to_num(variances.astype(float))),
@@ -281,7 +283,7 @@ def each_site_alone(case: Case, key: Array, num_samples: int) -> list[Estimate]:
     )
     counts *= np.array([bool(site.of(case.noise).drop.any()) for site in named])
     counts *= np.asarray(case.weights).reshape(len(case), -1).any(1, keepdims=True)
-    runs: list[list[_Run]] = [[] for _ in named]
+    runs: list[list[_MaskRun]] = [[] for _ in named]
     for place, run in _runs(case, as_threefry(key), counts, length):
         runs[place].append(run)
     return [_estimate(each, rounding.astype(float)) for each in runs]

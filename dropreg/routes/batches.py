@@ -15,7 +15,7 @@ from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, is_traced
 from dropreg.core.targets import NothingToMeasure
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.routes.case import Case
 from dropreg.routes.entry import Model, check_case
 from dropreg.routes.padding import Padder
@@ -29,7 +29,7 @@ class Question(NamedTuple):
     model: Model
     x: PyTree | Iterable[PyTree]
     y: ArrayLike | None
-    keep: Keep
+    keep: KeepLike
     noise: str | None
     weights: ArrayLike | None
 
@@ -38,7 +38,7 @@ class Question(NamedTuple):
         return self.y is None
 
 
-def _within_reach(model: Model, x: PyTree, keep: Keep) -> Keep:
+def _within_reach(model: Model, x: PyTree, keep: KeepLike) -> KeepLike:
     """Leaves out the steps of a scan that this batch is too short for."""
     if not (isinstance(model, DropoutNet) and isinstance(keep, Mapping)):
         return keep
@@ -137,7 +137,7 @@ def _mean(total: PyTree, weight: float, name: str = "") -> PyTree:
     return type(total)(**means)
 
 
-def measure[Result](
+def pool_batches[Result](
     route: Callable[[Case, Any], Result],
     question: Question,
     key: Array | None = None,

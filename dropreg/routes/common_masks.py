@@ -14,7 +14,7 @@ from dropreg.core.masks import as_threefry
 from dropreg.models.sites import given_noises
 from dropreg.routes.case import Case
 from dropreg.routes.controls import loss_changes
-from dropreg.routes.draws import is_noisy, run_source
+from dropreg.routes.draws import is_noisy, mask_run_source
 from dropreg.routes.sampling import fewest_plain_masks, for_sampling, loss_rounding
 
 
@@ -50,7 +50,7 @@ def sample_shared(
     rounds, length = even_split(num_samples, case.model.longest_run)
 
     def one_round(key: Array) -> Tally:
-        noises = run_source(case, key, length)(case, 0, 1).plain()
+        noises = mask_run_source(case, key, length)(case, 0, 1).plain()
         return _tally(*_over_batch(case, lambda _: noises, length, mesh))
 
     zero = jnp.zeros((), case.model.dtype)

@@ -15,7 +15,7 @@ from dropreg.core.numerics import cis_remainder, matmul
 from dropreg.core.targets import weigh
 from dropreg.routes.case import Case
 from dropreg.routes.exact import log_moments
-from dropreg.routes.transforms import Terms, map_sums, mgf, split_sum
+from dropreg.routes.transforms import Jumps, map_sums, mgf, split_sum
 
 _HARMONICS = 10
 _FREQUENCY = 2 * math.pi / 10
@@ -138,7 +138,7 @@ def _wave_moments(case: Case, variance: Array) -> tuple[Array, Array]:
         real = jnp.broadcast_to(jnp.exp(-(frequencies**2) / 2), (*variance.shape, _HARMONICS))
         return deviation, jnp.concatenate([real, 0 * real], -1)
 
-    def block(terms: Terms, deviation: Array) -> Array:
+    def block(terms: Jumps, deviation: Array) -> Array:
         # One rare, large jump must still land inside the range that was fitted.
         jumps = jnp.where(terms.drop > 0, jnp.abs(terms.jump), 0)
         scale = jnp.maximum(deviation, jumps.max(0) / 3.5)

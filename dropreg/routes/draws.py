@@ -20,7 +20,7 @@ from dropreg.routes.tilts import Tilts
 
 
 @dataclasses.dataclass(frozen=True)
-class Runs:
+class MaskRuns:
     """The words behind a block of runs. Noise is ξ − 1 by site, laid out for the model."""
 
     case: Case
@@ -59,15 +59,17 @@ class Runs:
         return noises, jnp.exp(jnp.pad(jnp.minimum(exponents, 80), [(0, 0), (1, 0), (0, 0)]))
 
 
-def run_source(case: Case, key: Array, length: int) -> Callable[[Case, Array | int, int], Runs]:
+def mask_run_source(
+    case: Case, key: Array, length: int
+) -> Callable[[Case, Array | int, int], MaskRuns]:
     """A function from some examples, a number for their block and a count, to so many runs."""
     model = case.model
     bank_key, key = jax.random.split(key)
     bank = model.split(random_words(bank_key, (1, length, model.units)))
 
-    def runs(case: Case, number: Array | int, count: int) -> Runs:
+    def runs(case: Case, number: Array | int, count: int) -> MaskRuns:
         shifts = random_words(jax.random.fold_in(key, number), (count, model.units))
-        return Runs(case, bank, shifts)
+        return MaskRuns(case, bank, shifts)
 
     return runs
 
@@ -88,7 +90,7 @@ def map_runs[Result](
 
     Progress is reported as that of `stage`, which has `total` masks in all.
     """
-    source = run_source(case, key, length)
+    source = mask_run_source(case, key, length)
 
     def block(place: Array, owners: Array, *arrays: PyTree) -> Result:
         progress.report(case.model.is_large, stage, "masks", len(place) * length, total)

@@ -10,13 +10,13 @@ from jax import Array
 from dropreg.routes.case import Case
 
 # From a case of one example, and its logits, to any array of one row.
-Statistic = Callable[[Case, Array], Array]
+Readout = Callable[[Case, Array], Array]
 
 
-def drift_terms(example: Case, statistic: Statistic) -> Array:
+def drift_terms(example: Case, readout: Readout) -> Array:
     """By named site: each word or layer dropped alone times its rate, or alpha dropout's gain."""
     model, owners, law = example.model, example.model.site_of_units, example.by_unit
-    clean = statistic(example, example.clean)[0]
+    clean = readout(example, example.clean)[0]
     kinds = np.repeat([site.kind for site in model.sites], [site.size for site in model.sites])
     gaining = [at for at, each in enumerate(model.named_sites) if model.sites[each.site].gain]
     moves = [(unit, -1) for unit in np.flatnonzero(kinds == "switch")] + [
@@ -32,7 +32,7 @@ def drift_terms(example: Case, statistic: Statistic) -> Array:
             example.clean
             + under.change(example.x, example.clean, model.split(noise[None, None]))[..., 0]
         )
-        term = jnp.where(unit < 0, 1, law.drop[unit]) * (statistic(example, z)[0] - clean)
+        term = jnp.where(unit < 0, 1, law.drop[unit]) * (readout(example, z)[0] - clean)
         return total.at[jnp.where(unit < 0, place, owners[unit])].add(term), None
 
     if not moves:

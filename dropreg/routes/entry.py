@@ -18,7 +18,7 @@ from dropreg.models.head import Head
 from dropreg.models.linear import connections
 from dropreg.models.masked import MIXES
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import DROPCONNECT, Keep
+from dropreg.models.sites import DROPCONNECT, KeepLike
 from dropreg.routes.case import Case
 
 OVERFLOW = "the loss overflows or is undefined on these inputs under dropout"
@@ -34,8 +34,8 @@ class Trained(Protocol):
     def variables(self) -> PyTree: ...
 
     def under_dropout(
-        self, x: PyTree, y: ArrayLike | None, keep: Keep
-    ) -> tuple[DropoutNet, PyTree, ArrayLike | None, Keep]: ...
+        self, x: PyTree, y: ArrayLike | None, keep: KeepLike
+    ) -> tuple[DropoutNet, PyTree, ArrayLike | None, KeepLike]: ...
 
 
 Model = Head | DropoutNet | Trained
@@ -49,7 +49,7 @@ def check_case(
     model: Model,
     x: PyTree,
     y: ArrayLike | None,
-    keep: Keep,
+    keep: KeepLike,
     noise: str | None = None,
     weights: ArrayLike | None = None,
 ) -> Case:
@@ -78,7 +78,7 @@ def _no_loss(output: Array, _: Array) -> Array:
     return jnp.zeros((), output.dtype)
 
 
-def run[Result](
+def call_route[Result](
     route: Callable[..., Result], case: Case, *traced: PyTree, failure: str = "", **static: Hashable
 ) -> Result:
     """Compiles and calls `route(case, *traced, **static)`.

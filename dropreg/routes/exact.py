@@ -11,7 +11,7 @@ from dropreg.models import structure
 from dropreg.models.graph import DROP
 from dropreg.models.runner import MAX_JACOBIAN
 from dropreg.routes.case import Case
-from dropreg.routes.transforms import Terms, cgf, map_sums, split_sum
+from dropreg.routes.transforms import Jumps, cgf, map_sums, split_sum
 
 
 def no_gaps(case: Case) -> Array:
@@ -28,7 +28,7 @@ def log_moments(case: Case) -> tuple[Array, Array]:
         variance = case.cumulant(2)
         return variance / 2, 2 * variance
 
-    def block(terms: Terms) -> Array:
+    def block(terms: Jumps) -> Array:
         orders = jnp.array([[1], [2]], terms.jump.dtype) * jnp.ones_like(terms.jump[:1])
         return cgf(split_sum(terms, 2), orders)
 
@@ -55,7 +55,7 @@ def exp_terms(case: Case) -> Array:
 
 def is_deep_linear(case: Case, any_size: bool) -> bool:
     graph = case.runner.graph
-    linear = (node.kind == DROP or structure.is_linear(graph, node) for node in graph.noisy_nodes)
+    linear = (node.kind == DROP or structure.is_affine(graph, node) for node in graph.noisy_nodes)
     if graph.has_gains or not all(linear):
         return False
     graph = case.unrolled().runner.graph

@@ -17,7 +17,7 @@ from jax import Array
 from dropreg.core.activations import lower_tail
 from dropreg.core.numerics import accurate_to, is_double
 from dropreg.routes.case import Case
-from dropreg.routes.transforms import SplitSum, Terms, cgf, map_sums, mgf, split_sum
+from dropreg.routes.transforms import Jumps, SplitSum, cgf, map_sums, mgf, split_sum
 
 MAX_NODES = 2**18
 _NODES_AT_ONCE = 16
@@ -40,7 +40,7 @@ class _Integrand(NamedTuple):
     mean: Array
     weights: _Weights
     series: Array
-    large: Terms
+    large: Jumps
 
 
 def _accuracy(like: Array) -> tuple[float, float]:
@@ -48,7 +48,7 @@ def _accuracy(like: Array) -> tuple[float, float]:
     return (12.0, 34.0) if is_double(like) else (7.0, 18.0)
 
 
-def _choose_tilt(split: SplitSum, terms: Terms, mean: Array, variance: Array) -> Array:
+def _choose_tilt(split: SplitSum, terms: Jumps, mean: Array, variance: Array) -> Array:
     """A real part near the saddle point, where the integrand is no larger than the answer."""
     # The normal law's saddle is only a guide: rare, large jumps move the true one far below it.
     saddle = jnp.minimum(-mean / (variance + 1e-30), 1)
@@ -136,7 +136,7 @@ def _integrate_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return value, sum(changes[1:], changes[0])
 
 
-def _mean_excess(terms: Terms, mean: Array, *weight_arrays: Array) -> Array:
+def _mean_excess(terms: Jumps, mean: Array, *weight_arrays: Array) -> Array:
     """E g(μ + Δ) − g(μ) for μ ≤ 0, or NaN if that takes more than MAX_NODES nodes."""
     weights = _Weights(*weight_arrays)
     cutoff, _ = _accuracy(mean)
@@ -175,7 +175,7 @@ def _as_sigmoid(case: Case) -> tuple[Case, float, Array]:
 
 
 def _excesses(case: Case, factor: Array, *weights: Array | float) -> Array:
-    def block(terms: Terms, factor: Array, *arrays: Array) -> Array:
+    def block(terms: Jumps, factor: Array, *arrays: Array) -> Array:
         return _mean_excess(terms._replace(jump=terms.jump * factor[None]), *arrays)
 
     arrays = (weight + jnp.zeros_like(factor) for weight in weights)

@@ -15,7 +15,7 @@ from dropreg.core.numerics import safe_sqrt
 from dropreg.models import links
 from dropreg.models.graph import DROP, Graph, Node
 from dropreg.models.linear import is_linear
-from dropreg.models.links import Link, Path, Step
+from dropreg.models.links import GraphPath, Link, Step
 from dropreg.models.sites import places
 from dropreg.routes import gauss_newton, second_order
 from dropreg.routes.case import Case
@@ -50,7 +50,7 @@ def _of_head(case: Case) -> MatchingL2:
 
 def _follow(
     graph: Graph,
-    path: Path,
+    path: GraphPath,
     value: Array,
     factor: Callable[[int], Array],
     clean: Callable[[int], Array],

@@ -10,11 +10,11 @@ from dropreg.core.estimate import Estimate, Tolerance
 from dropreg.models.linear import is_linear
 from dropreg.routes import central_limit, enumeration, exact, integral
 from dropreg.routes.case import Case
-from dropreg.routes.entry import run
+from dropreg.routes.entry import call_route
 from dropreg.routes.enumeration import MAX_UNITS
 from dropreg.routes.gaussian import gaussian_penalties
 from dropreg.routes.sampling import sample_penalty
-from dropreg.routes.scout import Concern, run_sampled
+from dropreg.routes.scout import Concern, call_sampled
 from dropreg.routes.second_order import taylor_terms
 
 # Up to here, all masks are fewer than the integral's nodes times its terms.
@@ -28,7 +28,7 @@ TOO_SPREAD = (
 )
 
 
-class Method(NamedTuple):
+class ExactMethod(NamedTuple):
     """Formulas for the penalty's terms and for the inference gaps, and how they take a case."""
 
     form: Callable[[Case], Case]
@@ -36,7 +36,7 @@ class Method(NamedTuple):
     gaps: Callable[[Case], Array]
 
 
-def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method | None:
+def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> ExactMethod | None:
     """An exact method, or None if `budget` masks for each example are to be sampled instead.
 
     The first that applies is taken:
@@ -53,9 +53,9 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
     listable = not normal and units <= MAX_UNITS
     listable &= budget is None or 2**units <= _MASKS_FOR_A_SAMPLE * budget
 
-    def on_head(terms: Callable[[Case], Array], gaps: Callable[[Case], Array]) -> Method:
+    def on_head(terms: Callable[[Case], Array], gaps: Callable[[Case], Array]) -> ExactMethod:
         each = (partial(Case.by_position, formula=formula) for formula in (terms, gaps))
-        return Method(Case.as_linear, *each)
+        return ExactMethod(Case.as_linear, *each)
 
     if named and is_linear(case.model):
         if objective.activation == "identity":
@@ -67,9 +67,9 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
         if objective.activation in ("sigmoid", "tanh") and not (listable and units <= _NARROW):
             return on_head(integral.logistic_terms, integral.logistic_gaps)
     elif named and objective.activation == "identity" and exact.is_deep_linear(case, for_gaps):
-        return Method(Case.unrolled, exact.deep_linear_terms, exact.no_gaps)
+        return ExactMethod(Case.unrolled, exact.deep_linear_terms, exact.no_gaps)
     if listable:
-        return Method(Case.simplest, enumeration.enumerated_terms, enumeration.enumerated_gaps)
+        return ExactMethod(Case.simplest, enumeration.enumerated_terms, enumeration.enumerated_gaps)
     if budget is not None:
         return None
     kind = "inputs" if case.is_head else "dropped units"
@@ -84,7 +84,7 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> Method 
     )
 
 
-def _exactly(case: Case, method: Method) -> Array:
+def _exactly(case: Case, method: ExactMethod) -> Array:
     return method.form(case).map(lambda block: block.total(method.terms(block)))
 
 
@@ -98,7 +98,7 @@ def best_penalty(
     return sample_penalty(case, key, tolerance, num_samples=num_samples)
 
 
-def run_within_budget[Result](
+def call_within_budget[Result](
     route: Callable[..., Result],
     case: Case,
     key: Array | None,
@@ -107,12 +107,12 @@ def run_within_budget[Result](
     tolerance: Tolerance | None = None,
     **static: Any,
 ) -> Result:
-    """Runs a route that calls `choose` with this budget."""
+    """Calls a route that calls `choose` with this budget."""
     if key is None or choose(case, num_samples, for_gaps=concern is not Concern.MEAN_LOSS):
-        return run(
+        return call_route(
             route, case, key, tolerance, failure=TOO_SPREAD, num_samples=num_samples, **static
         )
-    return run_sampled(
+    return call_sampled(
         route, case, key, tolerance, concern=concern, num_samples=num_samples, **static
     )
 

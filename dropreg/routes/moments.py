@@ -113,7 +113,7 @@ class _Propagation:
         steps = [
             node for node in self._graph.between(origin, value) if node.outputs[0] in self._origins
         ]
-        if all(structure.is_linear(self._graph, node) for node in steps):
+        if all(structure.is_affine(self._graph, node) for node in steps):
             mean, slope = curve(before.mean)
             return _Moments(mean, slope**2 * before.variance, slope * before.response)
         shape = (-1,) + (1,) * before.mean.ndim
@@ -135,7 +135,7 @@ class _Propagation:
         if node.kind == "relu":
             before = self.get(node.inputs[0])
             return [self._bend(value, before, *_relu(before.mean, before.variance))]
-        if not structure.is_linear(graph, node):
+        if not structure.is_affine(graph, node):
             _refuse(f"{node.kind} in {node.scope or 'the model'}")
         if node.kind == DROP:
             ones = jnp.ones(graph.types[node.inputs[1]].shape, self._runner.dtype)

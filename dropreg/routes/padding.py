@@ -5,7 +5,7 @@ import numpy as np
 
 from dropreg.core.checks import is_traced
 from dropreg.models.net import DropoutNet, check_examples
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.routes.case import Case
 
 Shape = tuple[int, ...]
@@ -76,7 +76,7 @@ class Padder:
         # Whether the model ignores padding, by the axes that have it.
         self._ignored: dict[frozenset[tuple[int, int]], bool] = {}
 
-    def __call__(self, model: object, x: object, keep: Keep, case: Case) -> Case:
+    def __call__(self, model: object, x: object, keep: KeepLike, case: Case) -> Case:
         if any(map(is_traced, jax.tree.leaves(case))):
             return case
         if isinstance(model, DropoutNet):
@@ -89,7 +89,7 @@ class Padder:
         repeated = jax.tree.map(lambda leaf: _pad(leaf, (rows, *leaf.shape[1:]), "edge"), case.rows)
         return case.replace(**repeated | {"weights": weights})
 
-    def _lengthen(self, net: DropoutNet, x: Inputs, keep: Keep, case: Case) -> Case:
+    def _lengthen(self, net: DropoutNet, x: Inputs, keep: KeepLike, case: Case) -> Case:
         leaves, structure = jax.tree.flatten(x)
         shapes = [leaf.shape for leaf in leaves]
         self._first = self._first or shapes

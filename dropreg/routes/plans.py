@@ -15,7 +15,7 @@ from dropreg.core.numerics import matmul
 from dropreg.routes import controls
 from dropreg.routes.case import Case
 from dropreg.routes.controls import Control, loss_changes
-from dropreg.routes.draws import Runs, map_runs, take
+from dropreg.routes.draws import MaskRuns, map_runs, take
 from dropreg.routes.tilts import BROAD, Tilts
 
 # A pilot can miss what a law would find, so this share of tilted runs is spread evenly.
@@ -117,7 +117,7 @@ def controlled_plan(case: Case, key: Array, length: int, runs_each: int, mesh: M
     case = jax.lax.stop_gradient(case)
     by_output = controls.fit_by_output(case) if case.is_head and case.separable else None
 
-    def study(runs: Runs, owners: Array) -> tuple[Control, Array, Array]:
+    def study(runs: MaskRuns, owners: Array) -> tuple[Control, Array, Array]:
         own, noises = runs.case, runs.plain()
         control: Control
         if case.is_head:
@@ -148,7 +148,7 @@ def calibrated_plan(
         for law, site in zip(case.noise, case.model.sites, strict=True)
     ]
 
-    def gradients(runs: Runs, _: Array) -> list[Array]:
+    def gradients(runs: MaskRuns, _: Array) -> list[Array]:
         slopes = jax.grad(lambda noises: loss_changes(runs.case, runs.case.change(noises)).sum())
         return [each.mean(1) for each in slopes(runs.plain())]
 
@@ -161,7 +161,7 @@ def calibrated_plan(
     zeros = [jnp.zeros((len(case), *site.shape), case.model.dtype) for site in case.model.sites]
     parts = controls.outliers(jax.lax.fori_loop(0, count, add, zeros), variances)
 
-    def study(runs: Runs, owners: Array) -> tuple[Array, Array]:
+    def study(runs: MaskRuns, owners: Array) -> tuple[Array, Array]:
         noises = runs.plain()
         sums = jnp.stack([controls.dot(take(part, owners), noises) for part in parts], 1)
         return loss_changes(runs.case, runs.case.change(noises)), sums
@@ -196,7 +196,7 @@ def tilted_plan(
     assert control is not None
     assert plain.deviation is not None
 
-    def study(runs: Runs, owners: Array, laws: Array) -> tuple[Array, Array]:
+    def study(runs: MaskRuns, owners: Array, laws: Array) -> tuple[Array, Array]:
         noises, ratios = runs.tilted(take(tilts, owners), laws)
         change = runs.case.change(noises)
         changes = loss_changes(runs.case, change)

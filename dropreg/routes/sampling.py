@@ -21,7 +21,7 @@ from dropreg.models.linear import is_linear
 from dropreg.routes import plans
 from dropreg.routes.case import Case, Search
 from dropreg.routes.controls import Growth, Waves, control_entries, loss_changes
-from dropreg.routes.draws import Runs, is_noisy, map_runs, take
+from dropreg.routes.draws import MaskRuns, is_noisy, map_runs, take
 from dropreg.routes.plans import Plan
 from dropreg.routes.scout import Concern, must_search, surely_drawn
 from dropreg.routes.tilts import count_laws, count_margins, find_tilts, num_candidates
@@ -92,7 +92,7 @@ def fewest_plain_masks(case: Case) -> Array:
 
 
 def _samples(
-    statistic: Statistic, plan: Plan, runs: Runs, owners: Array, laws: Array
+    statistic: Statistic, plan: Plan, runs: MaskRuns, owners: Array, laws: Array
 ) -> tuple[Array, Array, Array]:
     """Samples that are unbiased over an example's runs: of the statistic, its square, and 1."""
     case, model = runs.case, runs.case.model
@@ -156,7 +156,7 @@ def _draw(
     )
     owners, laws = jnp.divmod(cells, plan.counts.shape[1])
 
-    def block(runs: Runs, owners: Array, laws: Array) -> tuple[Array, ...]:
+    def block(runs: MaskRuns, owners: Array, laws: Array) -> tuple[Array, ...]:
         values, raw_squares, weights = _samples(statistic, plan, runs, owners, laws)
         chex.assert_shape(values, (len(owners), *statistic.shape, length))
         mean = values.mean(-1)

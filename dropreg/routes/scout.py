@@ -14,8 +14,8 @@ from dropreg.core.estimate import Tolerance
 from dropreg.core.masks import as_threefry
 from dropreg.routes.case import Case, Search
 from dropreg.routes.controls import loss_changes
-from dropreg.routes.draws import Runs, is_noisy, map_runs
-from dropreg.routes.entry import run
+from dropreg.routes.draws import MaskRuns, is_noisy, map_runs
+from dropreg.routes.entry import call_route
 from dropreg.routes.plans import faintness, has_unseen_outcomes
 from dropreg.routes.tilts import num_candidates
 
@@ -59,7 +59,7 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
     rows = np.linspace(0, total - 1, min(count, total, max(case.model.rows_at_once, 1))).astype(int)
     case = case.take(rows).simplest().load()
 
-    def values(runs: Runs, _: Array) -> Array:
+    def values(runs: MaskRuns, _: Array) -> Array:
         own, change = runs.case, runs.case.change(runs.plain())
         return loss_changes(own, change) if of_loss else own.outputs(own.clean[..., None] + change)
 
@@ -99,7 +99,7 @@ def must_search(case: Case, key: Array, num_samples: int, concern: Concern) -> A
 _must_search = jax.jit(must_search, static_argnums=(2, 3))
 
 
-def run_sampled[Result](
+def call_sampled[Result](
     route: Callable[..., Result],
     case: Case,
     key: Array,
@@ -108,9 +108,9 @@ def run_sampled[Result](
     num_samples: int,
     **static: Any,
 ) -> Result:
-    """Like `run`. Where the scout's answer can be had first, only one sampler is compiled."""
+    """Like `call_route`. If the scout can answer first, only one sampler is compiled."""
     if not any(map(is_traced, jax.tree.leaves((case, key)))):
         fewest = surely_drawn(case, num_samples, next(iter(tolerance), None))
         search = _must_search(case, key, fewest, concern)
         case = case if is_traced(search) else case.replace(search=Search(int(search)))
-    return run(route, case, key, *tolerance, num_samples=num_samples, **static)
+    return call_route(route, case, key, *tolerance, num_samples=num_samples, **static)

@@ -16,7 +16,7 @@ from dropreg.core.numerics import matmul, safe_sqrt
 from dropreg.models import structure
 from dropreg.routes import gauss_newton
 from dropreg.routes.case import Case
-from dropreg.routes.drift import Statistic, drift_terms
+from dropreg.routes.drift import Readout, drift_terms
 from dropreg.routes.expansions import derivative_at_zero, head_gap_terms, loss_term
 from dropreg.routes.gauss_newton import check_derivatives, jacobian_entries, jacobian_fits
 
@@ -43,8 +43,8 @@ def site_terms(case: Case, diagonals: list[Array]) -> Array:
     return case.model.sum_by_name([law.variance.ravel() * diagonal / 2 for law, diagonal in parts])
 
 
-def _along(example: Case, statistic: Statistic, linearised: bool, direction: Array) -> Array:
-    """Half the statistic's second derivative along a direction in the masks."""
+def _along(example: Case, readout: Readout, linearised: bool, direction: Array) -> Array:
+    """Half the readout's second derivative along a direction in the masks."""
     check_derivatives(example)
 
     def change(noise: Array) -> Array:
@@ -52,7 +52,7 @@ def _along(example: Case, statistic: Statistic, linearised: bool, direction: Arr
         return model.change(example.x, example.clean, model.split(noise[None, None]))[..., 0]
 
     def value(change: Array) -> Array:
-        return statistic(example, example.clean + change)[0]
+        return readout(example, example.clean + change)[0]
 
     if linearised:
         tangent = jax.jvp(change, (jnp.zeros_like(direction),), (direction,))[1]
@@ -64,7 +64,7 @@ def is_affordable(case: Case, linearised: bool) -> bool:
     return (linearised and jacobian_fits(case)) or case.model.units * case.model.work <= _MOST_WORK
 
 
-def _unit_by_unit(case: Case, statistic: Statistic, linearised: bool) -> Array:
+def _unit_by_unit(case: Case, readout: Readout, linearised: bool) -> Array:
     """½·Σ_j v_j·∂²/∂ξ_j² for each example and site: one pass for each unit, in little memory."""
     model, owners, variance = case.model, case.model.site_of_units, case.effective.by_unit.variance
     if not is_affordable(case, linearised):
@@ -78,14 +78,14 @@ def _unit_by_unit(case: Case, statistic: Statistic, linearised: bool) -> Array:
         def term(unit: Array) -> Array:
             # A unit past the end gets a direction of zeros.
             direction = jax.nn.one_hot(unit, model.units, dtype=model.dtype)
-            return variance[unit] * _along(example, statistic, linearised, direction)
+            return variance[unit] * _along(example, readout, linearised, direction)
 
         def add(total: Array, units: Array) -> tuple[Array, None]:
             progress.report(model.is_large, "second order", "units", size)
             return total.at[owners[units]].add(jax.vmap(term)(units)), None
 
         chunks = jnp.arange(0, model.units, size)[:, None] + jnp.arange(size)[None]
-        drift = drift_terms(example, statistic)
+        drift = drift_terms(example, readout)
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), drift, chunks)[0]
 
     return case.each(one, entries=size * model.width)

@@ -24,7 +24,7 @@ _SERIES_RADIUS = 1.2
 _GROUP = 16
 
 
-class Terms(NamedTuple):
+class Jumps(NamedTuple):
     """Each input's jump w = x·W/keep, with its probabilities."""
 
     jump: Array
@@ -44,7 +44,7 @@ class SplitSum(NamedTuple):
 
     reach: Array
     series: Array
-    large: Terms
+    large: Jumps
     groups: Array
 
 
@@ -56,7 +56,7 @@ def map_sums(function: Callable[..., Array], case: Case, *arrays: Array) -> Arra
 
     def block(x: Array, *rest: Array) -> Array:
         jump = (x.T[:, :, None] * scaled_kernel[:, None, :]).reshape(width, -1)
-        terms = Terms(jump, law.keep, law.drop)
+        terms = Jumps(jump, law.keep, law.drop)
         result = jnp.moveaxis(function(terms, *(array.ravel() for array in rest)), -1, 0)
         return result.reshape(len(x), outputs, *result.shape[1:])
 
@@ -91,7 +91,7 @@ def _series(scaled_jump: Array, keep: Array, drop: Array) -> Array:
     return jax.lax.scan(add_order, scaled_jump, cumulants)[1]
 
 
-def split_sum(terms: Terms, reach: Array | float) -> SplitSum:
+def split_sum(terms: Jumps, reach: Array | float) -> SplitSum:
     width, sums = terms.jump.shape
     reach = jnp.broadcast_to(jnp.asarray(reach, terms.jump.dtype), (sums,))
     scaled = terms.jump * reach[None]
@@ -99,9 +99,9 @@ def split_sum(terms: Terms, reach: Array | float) -> SplitSum:
     series = _series(jnp.where(is_large, 0, scaled), terms.keep[:, 0], terms.drop[:, 0])
     groups = batch_max(ceil_div(is_large.sum(0).max(), _GROUP))
     shape = ceil_div(width, _GROUP), _GROUP, sums
-    fillers = Terms(*(jnp.full(shape, filler, scaled.dtype) for filler in (0, 0.5, 0.5)))
+    fillers = Jumps(*(jnp.full(shape, filler, scaled.dtype) for filler in (0, 0.5, 0.5)))
 
-    def line_up() -> Terms:
+    def line_up() -> Jumps:
         place = jnp.where(is_large, jnp.cumsum(is_large, 0) - 1, shape[0] * _GROUP)
         index = place // _GROUP, place % _GROUP, jnp.arange(sums)[None]
         return jax.tree.map(
@@ -120,9 +120,9 @@ def _small_terms(split: SplitSum, u: Array) -> Array:
 
 
 def _fold_large_terms[Carry](
-    split: SplitSum, fold: Callable[[Carry, Terms], Carry], start: Carry
+    split: SplitSum, fold: Callable[[Carry, Jumps], Carry], start: Carry
 ) -> Carry:
-    def step(carry: Carry, group: tuple[Array, Terms]) -> tuple[Carry, None]:
+    def step(carry: Carry, group: tuple[Array, Jumps]) -> tuple[Carry, None]:
         index, terms = group
         terms = jax.tree.map(lambda leaf: leaf[:, None], terms)
         return jax.lax.cond(index < split.groups, fold, lambda same, _: same, carry, terms), None
@@ -134,7 +134,7 @@ def _fold_large_terms[Carry](
     return jax.lax.cond(split.groups > 0, fold_all, lambda: start)
 
 
-def _tilt(terms: Terms, x: Array) -> tuple[Array, Array, Array]:
+def _tilt(terms: Jumps, x: Array) -> tuple[Array, Array, Array]:
     """keep and drop after weighting each kept unit by eˣ, and the log of their normaliser."""
     shift = jax.lax.stop_gradient(jnp.maximum(jnp.log(terms.keep) + x, jnp.log(terms.drop)))
     kept = terms.keep * jnp.exp(x - shift)
@@ -143,7 +143,7 @@ def _tilt(terms: Terms, x: Array) -> tuple[Array, Array, Array]:
     return kept / total, dropped / total, jnp.log(total) + shift
 
 
-def _term_cgf(terms: Terms, x: Array) -> Array:
+def _term_cgf(terms: Jumps, x: Array) -> Array:
     near = jnp.abs(x) < 60
     close = bernoulli_cgf(terms.keep, terms.drop, jnp.where(near, x, 0))
     return jnp.where(near, close, _tilt(terms, x)[2] - terms.keep * x)
@@ -177,7 +177,7 @@ def mgf(split: SplitSum, t: Array, tilt: Array | None = None) -> tuple[Array, Ar
     """
 
     def fold(
-        carry: tuple[Array, Array, Array, Array], terms: Terms
+        carry: tuple[Array, Array, Array, Array], terms: Jumps
     ) -> tuple[Array, Array, Array, Array]:
         real, imag, log_scale, drift = carry
         keep, drop = terms.keep, terms.drop

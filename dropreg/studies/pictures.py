@@ -77,7 +77,7 @@ def roc(positive: np.ndarray, margins: np.ndarray, scores: Scores) -> Figure:
     return figure
 
 
-def fit(y: np.ndarray, predicted: np.ndarray, target: str) -> Figure:
+def predicted_against_true(y: np.ndarray, predicted: np.ndarray, target: str) -> Figure:
     figure = _figure(4.8, 4.8)
     axis = figure.subplots()
     axis.axline((y[0], y[0]), slope=1, color="0.7", linestyle=":")

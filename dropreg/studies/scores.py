@@ -13,7 +13,7 @@ import scipy  # its stats, which `predict` does not need, load on first use
 from scipy import special
 
 from dropreg.data.cells import some
-from dropreg.data.table import Names
+from dropreg.data.table import NameIndex
 from dropreg.training.response import ClassWeight, row_weights
 
 _NEGATIVE = re.compile(
@@ -125,7 +125,7 @@ def usual_positive(classes: list[str], y: np.ndarray | None) -> int | None:
 
 
 def class_index(classes: Collection[object], name: object) -> int:
-    found = Names(list(map(str, classes))).find(str(name))
+    found = NameIndex(list(map(str, classes))).find(str(name))
     if len(found) != 1:
         raise ValueError(f"unknown class {str(name)!r}; the classes are {some(classes)}")
     return found[0]

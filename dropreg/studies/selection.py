@@ -43,7 +43,7 @@ ClassWeights = str | Mapping[Any, float] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Setup:
     """What all the candidates share."""
 
     data: Dataset
@@ -143,7 +143,7 @@ class _Plan:
         )
 
 
-def _plan(
+def _set_up(
     data: Dataset,
     model: str | Setting,
     class_weight: ClassWeights,
@@ -151,7 +151,7 @@ def _plan(
     seed: int,
     progress: bool | None,
     options: dict[str, Any],
-) -> _Plan:
+) -> _Setup:
     check_codes(data)
     shape = *data.x.shape, len(data.classes)
     setting = model if isinstance(model, Setting) else defaults.default_setting(model, *shape)
@@ -177,7 +177,7 @@ def _plan(
     solve &= defaults.can_solve(setting, *data.x.shape)
     seed = check_count("seed", seed, minimum=0)
     base = Run(dataclasses.replace(setting, **options), jax.random.key(seed))
-    return _Plan(data, base, solve, scoring, response, seed, progress)
+    return _Setup(data, base, solve, scoring, response, seed, progress)
 
 
 def train(
@@ -215,16 +215,16 @@ def train(
         >>> study.scores.accuracy > 0.9
         True
     """
-    plan = _plan(data, model, class_weight, positive, seed, progress, options)
-    regularizer = plan.base.setting.regularizer
+    setup = _set_up(data, model, class_weight, positive, seed, progress, options)
+    regularizer = setup.base.setting.regularizer
     if "regularizer" not in options and model in ("logistic", "linear", "mlp"):
-        if plan.solve and folds > 2:
-            path = [plan.candidate(Regularizer(l2=l2)) for l2 in defaults.l2_path(data)]
-            return dataclasses.replace(_select(plan, path, folds), ranking=[])
+        if setup.solve and folds > 2:
+            path = [setup.candidate(Regularizer(l2=l2)) for l2 in defaults.l2_path(data)]
+            return dataclasses.replace(_select(setup, path, folds), ranking=[])
         regularizer = Regularizer(keep=0.8) if model == "mlp" else Regularizer(l2=0.01)
-    chosen = plan.candidate(regularizer)
-    fold, (results,) = plan.cross_validate([chosen], folds, False)
-    return plan.conclude(chosen, fold, assemble(fold, plan.outputs(results)), results)
+    chosen = setup.candidate(regularizer)
+    fold, (results,) = setup.cross_validate([chosen], folds, False)
+    return setup.conclude(chosen, fold, assemble(fold, setup.outputs(results)), results)
 
 
 def compare(
@@ -264,23 +264,23 @@ def compare(
         raise ValueError("compare takes regularizers=, a list of at least one Regularizer")
     if isinstance(penalties, str) or (regularizers and penalties):
         raise ValueError("penalties is a list, and applies only to the default candidates")
-    plan = _plan(data, model, class_weight, positive, seed, progress, options)
-    candidates = list(map(plan.candidate, regularizers or ()))
-    candidates = candidates or defaults.default_candidates(data, plan.base, penalties, plan.solve)
-    return _select(plan, candidates, folds)
+    setup = _set_up(data, model, class_weight, positive, seed, progress, options)
+    candidates = list(map(setup.candidate, regularizers or ()))
+    candidates = candidates or defaults.default_candidates(data, setup.base, penalties, setup.solve)
+    return _select(setup, candidates, folds)
 
 
-def _select(plan: _Plan, candidates: list[Run], folds: int) -> Study:
-    data, scoring = plan.data, plan.scoring
-    fold, results = plan.cross_validate(candidates, folds, True)
-    candidates = plan.on_all_rows(candidates)
-    assessed = [assess(scoring, fold, data.y, plan.outputs(each)) for each in results]
+def _select(setup: _Setup, candidates: list[Run], folds: int) -> Study:
+    data, scoring = setup.data, setup.scoring
+    fold, results = setup.cross_validate(candidates, folds, True)
+    candidates = setup.on_all_rows(candidates)
+    assessed = [assess(scoring, fold, data.y, setup.outputs(each)) for each in results]
     picks = np.argmin([each.inner_losses for each in assessed], axis=0)
     nested = np.stack([each.logits for each in assessed])[picks[fold], np.arange(len(fold))]
 
     order = np.argsort([each.loss for each in assessed], kind="stable")
     best, first = order[0], assessed[order[0]]
-    study = plan.conclude(
+    study = setup.conclude(
         candidates[best], fold, nested, results[best][:folds], first.recalibration, candidates
     )
     sound = [index for index in order if np.isfinite(assessed[index].loss)]

@@ -221,7 +221,9 @@ class Study:
         if data.classes:
             drawn["confusion.png"] = pictures.confusion_matrix(self.confusion, data.classes)
         else:
-            drawn["fit.png"] = pictures.fit(data.y, self.logits[:, 0], data.target)
+            drawn["fit.png"] = pictures.predicted_against_true(
+                data.y, self.logits[:, 0], data.target
+            )
         if isinstance(self.scores, Scores) and (positive := self.model.positive) is not None:
             margins = self.logits[:, positive] - self.logits[:, 1 - positive]
             drawn["roc.png"] = pictures.roc(data.y == positive, margins, self.scores)

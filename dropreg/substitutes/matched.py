@@ -15,11 +15,11 @@ from dropreg.core.checks import check_key
 from dropreg.core.names import by_name, name_of
 from dropreg.models.head import Head
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import DROPCONNECT, Keep
+from dropreg.models.sites import DROPCONNECT, KeepLike
 from dropreg.routes import strengths as route
-from dropreg.routes.batches import Question, measure
+from dropreg.routes.batches import Question, pool_batches
 from dropreg.routes.case import Case
-from dropreg.routes.entry import Model, run
+from dropreg.routes.entry import Model, call_route
 from dropreg.routes.matching import probes_for_links
 
 _SAMPLES = 64
@@ -33,7 +33,7 @@ def l2_strengths(
     y: ArrayLike | None = None,
     *,
     weighted: bool = False,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     key: Array | None = None,
@@ -68,10 +68,10 @@ def l2_strengths(
     def one(case: Case, key: Array | None) -> dict[int, Array]:
         unmatched.update(dict.fromkeys(route.unmatched(case)))
         probes = 0 if case.is_head else probes_for_links(case, key, _SAMPLES, _MOST_EXACT_LOGITS)
-        return run(route.strengths, case, key, weighted=bool(weighted), num_probes=probes)
+        return call_route(route.strengths, case, key, weighted=bool(weighted), num_probes=probes)
 
     question = Question(model, x, y, keep, noise, weights)
-    found = measure(one, question, None if key is None else check_key(key), progress)
+    found = pool_batches(one, question, None if key is None else check_key(key), progress)
     if unmatched:
         warnings.warn(
             f"no L2 on the model's weights matches {', '.join(map(repr, unmatched))}, so these "

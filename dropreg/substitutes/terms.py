@@ -6,11 +6,11 @@ from jax.typing import ArrayLike
 
 from dropreg.core.aliases import PyTree
 from dropreg.core.checks import as_real_array, check_key, is_traced
-from dropreg.models.sites import Keep
+from dropreg.models.sites import KeepLike
 from dropreg.routes import one_probe
 from dropreg.routes.batches import Question
 from dropreg.routes.case import Case
-from dropreg.routes.entry import Model, check_case, run, shared_sites
+from dropreg.routes.entry import Model, call_route, check_case, shared_sites
 
 
 def _sum(case: Case, key: Array, shares: dict[str, Array], *, tempered: bool) -> Array:
@@ -27,7 +27,7 @@ def _weighted_sum(key: Array, question: Question, tempered: bool, **shares: Arra
             raise ValueError(f"{name} must be one number that is not negative, got {shares[name]}")
     used = {name: share for name, share in given.items() if is_traced(share) or share}
     case = check_case(*question).replace(shared=shared_sites(question.model, question.x))
-    return run(_sum, case, check_key(key), used, tempered=bool(tempered))
+    return call_route(_sum, case, check_key(key), used, tempered=bool(tempered))
 
 
 def loss(
@@ -38,7 +38,7 @@ def loss(
     *,
     explicit: ArrayLike = 1.0,
     implicit: ArrayLike = 1.0,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     tempered: bool = True,
@@ -80,7 +80,7 @@ def explicit(
     x: PyTree,
     y: ArrayLike,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
     tempered: bool = True,
@@ -127,7 +127,7 @@ def implicit(
     x: PyTree,
     y: ArrayLike,
     *,
-    keep: Keep = None,
+    keep: KeepLike = None,
     weights: ArrayLike | None = None,
     noise: str | None = None,
 ) -> Array:

@@ -16,7 +16,7 @@ from dropreg.core.aliases import PathLike, PyTree
 from dropreg.core.checks import is_key
 from dropreg.core.names import by_name, name_of
 from dropreg.training import storage
-from dropreg.training.epoch import Progress
+from dropreg.training.epoch import RunState
 from dropreg.training.history import Log
 
 # Saving takes at most about this share of the time.
@@ -41,10 +41,10 @@ class Checkpoint:
         self._identity = json.loads(json.dumps(identity, default=str))
         self._due = 0.0
 
-    def restore(self, progress: Progress, log: Log, epochs: int) -> tuple[Progress, Log]:
+    def restore(self, run_state: RunState, log: Log, epochs: int) -> tuple[RunState, Log]:
         if not self._path.exists():
-            return progress, log
-        fresh = _by_path(progress)
+            return run_state, log
+        fresh = _by_path(run_state)
         with storage.reading(self._path, "checkpoint") as (header, arrays):
             identity, log = header["identity"], Log(**header["log"])
             if "0" in arrays:
@@ -67,7 +67,7 @@ class Checkpoint:
             values = jnp.asarray(arrays[name_of(path)])
             return jax.random.wrap_key_data(values, dtype=leaf.dtype) if is_key(leaf) else values
 
-        return jax.tree.map_with_path(saved, progress), log
+        return jax.tree.map_with_path(saved, run_state), log
 
     def _from_version_1(
         self, identity: dict[str, object], arrays: dict[str, np.ndarray], paths: list[str]
@@ -79,16 +79,16 @@ class Checkpoint:
         names = {str(index): path for index, path in enumerate(paths)}
         return identity, {names.get(index, index): array for index, array in arrays.items()}
 
-    def save(self, progress: Progress, log: Log, last: bool) -> None:
+    def save(self, run_state: RunState, log: Log, last: bool) -> None:
         start = time.monotonic()
         if last or start >= self._due:
             header = {"identity": self._identity, "log": dataclasses.asdict(log)}
-            storage.write(self._path, "checkpoint", header, _by_path(progress))
+            storage.write(self._path, "checkpoint", header, _by_path(run_state))
             self._due = start + (time.monotonic() - start) / _TIME_SHARE
 
 
-def _by_path(progress: Progress) -> dict[str, Array]:
-    named = by_name(progress).items()
+def _by_path(run_state: RunState) -> dict[str, Array]:
+    named = by_name(run_state).items()
     return {name: jax.random.key_data(leaf) if is_key(leaf) else leaf for name, leaf in named}
 
 

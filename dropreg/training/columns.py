@@ -3,14 +3,14 @@
 from itertools import zip_longest
 from typing import NamedTuple
 
-Names = tuple[str, ...] | None
+ColumnNames = tuple[str, ...] | None
 
 
-def _names(frame: object) -> Names:
+def _names(frame: object) -> ColumnNames:
     return tuple(map(str, frame.columns)) if hasattr(frame, "columns") else None
 
 
-def _check(argument: str, found: Names, wanted: Names) -> None:
+def _check(argument: str, found: ColumnNames, wanted: ColumnNames) -> None:
     if found is None or wanted is None or found == wanted:
         return
     # A frame that was made from a bare array has only positions for names.
@@ -28,8 +28,8 @@ def _check(argument: str, found: Names, wanted: Names) -> None:
 class Columns(NamedTuple):
     """Of the inputs, and of several targets; None for those that were arrays."""
 
-    x: Names = None
-    y: Names = None
+    x: ColumnNames = None
+    y: ColumnNames = None
 
     @staticmethod
     def of(x: object, y: object = None) -> "Columns":

@@ -16,12 +16,12 @@ from dropreg.core.blocks import ceil_div
 from dropreg.core.devices import replicate, spread
 from dropreg.core.masks import as_threefry
 from dropreg.core.numerics import full_precision
-from dropreg.training.feeding import Batches, Data
+from dropreg.training.feeding import Batches, TrainingArrays
 from dropreg.training.scaling import scale
-from dropreg.training.step import Metrics, Recipe, State, measure
+from dropreg.training.step import Metrics, Recipe, State, batch_metrics
 
 
-class Progress(NamedTuple):
+class RunState(NamedTuple):
     """A run's state and, under early stopping, its best variables with their validation loss."""
 
     state: State
@@ -31,7 +31,7 @@ class Progress(NamedTuple):
 def _fold_batches[Carry](
     visit: Callable[..., tuple[Carry, Metrics]],
     carry: Carry,
-    data: Data,
+    data: TrainingArrays,
     batches: Batches,
     dtype: DTypeLike,
     mesh: Mesh | None,
@@ -82,7 +82,7 @@ def train_runs(
     states: State,
     keys: Array,
     epoch: Array,
-    data: Data,
+    data: TrainingArrays,
     batches: Batches,
 ) -> tuple[State, Metrics]:
     """Runs that share one key, and so one order of rows, also share each batch."""
@@ -109,11 +109,11 @@ def train_runs(
 
 @partial(jax.jit, static_argnums=0)
 def validate_runs(
-    mesh: Mesh | None, recipes: Recipe, variables: PyTree, data: Data, batches: Batches
+    mesh: Mesh | None, recipes: Recipe, variables: PyTree, data: TrainingArrays, batches: Batches
 ) -> Metrics:
     def run(variables: PyTree, mesh: Mesh | None) -> Metrics:
         def validate(_: None, __: Array, *batch: PyTree) -> tuple[None, Metrics]:
-            return None, measure(recipes.model, variables, *batch)[0]
+            return None, batch_metrics(recipes.model, variables, *batch)[0]
 
         order = batches._replace(rows=batches.rows[0])
         return _fold_batches(validate, None, data, order, _dtype(variables), mesh)[1]
@@ -133,7 +133,7 @@ def train_epochs(
     states: State,
     keys: Array,
     epochs: Array,
-    data: Data,
+    data: TrainingArrays,
     orders: Batches,
     watched: Batches | None,
 ) -> tuple[State, Metrics]:
@@ -173,11 +173,11 @@ def keep_best(
 @partial(jax.jit, static_argnums=(0, 3))
 def start_runs(
     mesh: Mesh | None, recipes: Recipe, variables: list[PyTree], early_stopping: bool
-) -> Progress:
-    def start(own: tuple[Recipe, PyTree], _: Mesh | None) -> Progress:
+) -> RunState:
+    def start(own: tuple[Recipe, PyTree], _: Mesh | None) -> RunState:
         recipe, variables = own
         unbeaten = jnp.full((), jnp.inf, _dtype(variables))
-        return Progress(recipe.start(variables), (variables, unbeaten) if early_stopping else None)
+        return RunState(recipe.start(variables), (variables, unbeaten) if early_stopping else None)
 
     return _over_runs(
         start, (recipes, jax.tree.map(lambda *leaves: jnp.stack(leaves), *variables)), mesh

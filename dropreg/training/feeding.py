@@ -20,7 +20,7 @@ _CPU_RESIDENT_BYTES = 2**31
 _PARTS_IN_RESIDENCE = 4
 
 
-class Data(NamedTuple):
+class TrainingArrays(NamedTuple):
     x: Array | np.ndarray
     y: PyTree
     scaling: Scaling | None
@@ -59,12 +59,18 @@ class Feed:
         self, x: np.ndarray, y: PyTree, scaling: Scaling | None, mesh: Mesh | None
     ) -> None:
         self.streams, self._mesh = x.nbytes > resident_bytes(), mesh
-        self.data = Data(x, y, scaling) if self.streams else self._place(Data(x, y, scaling))
+        self.data = (
+            TrainingArrays(x, y, scaling)
+            if self.streams
+            else self._place(TrainingArrays(x, y, scaling))
+        )
 
-    def _place(self, data: Data) -> Data:
+    def _place(self, data: TrainingArrays) -> TrainingArrays:
         return replicate(data, self._mesh) if self._mesh else jax.device_put(data)
 
-    def parts(self, orders: np.ndarray, batch_size: int) -> Iterator[tuple[Data, Batches]]:
+    def parts(
+        self, orders: np.ndarray, batch_size: int
+    ) -> Iterator[tuple[TrainingArrays, Batches]]:
         """For data that streams: the rows in `orders`, in whole batches but for the last."""
         x, y, scaling = self.data
         room = resident_bytes() // (_PARTS_IN_RESIDENCE * x[0].nbytes * len(orders))
@@ -73,6 +79,6 @@ class Feed:
         for start in range(0, orders.shape[1], size):
             real = orders[:, start : start + size]
             rows = np.pad(real, [(0, 0), (0, size - real.shape[1])], mode="edge").ravel()
-            part = Data(x[rows], jax.tree.map(itemgetter(rows), y), scaling)
+            part = TrainingArrays(x[rows], jax.tree.map(itemgetter(rows), y), scaling)
             batches = Batches.of(places[:, : real.shape[1]], batch_size, size, start // batch_size)
             yield self._place(part), batches

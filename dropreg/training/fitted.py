@@ -17,7 +17,7 @@ from dropreg.core.checks import check_inputs, check_name, is_traced
 from dropreg.core.numerics import full_precision
 from dropreg.models.head import Head
 from dropreg.models.net import DropoutNet
-from dropreg.models.sites import Keep, for_all, select_sites
+from dropreg.models.sites import KeepLike, for_all, select_sites
 from dropreg.networks.models import MODELS
 from dropreg.networks.network import INPUT, OUTPUT, Network, Outputs, Wiring, layers_of
 from dropreg.networks.regularizer import Regularizer
@@ -42,7 +42,7 @@ def _forward(
     return getattr(outputs, field)
 
 
-def forward(
+def forward_in_blocks(
     model: Network, field: str, variables: PyTree, scaling: Scaling | None, x: Array | np.ndarray
 ) -> Array:
     """One field of the model's `Outputs` without dropout, a block of rows at a time."""
@@ -127,7 +127,7 @@ class Fitted:
         return (np.asarray(x) - self.origin).astype(dtype)
 
     def _forward(self, field: str, x: ArrayLike) -> Array:
-        return forward(self.model, field, self.variables, self.scaling, self._check(x))
+        return forward_in_blocks(self.model, field, self.variables, self.scaling, self._check(x))
 
     def logits(self, x: ArrayLike) -> Array:
         """The last layer's pre-activations, (n, k)."""
@@ -185,8 +185,8 @@ class Fitted:
             raise ValueError("an Autoencoder has no output layer with targets to measure")
 
     def under_dropout(
-        self, x: ArrayLike, y: ArrayLike | None, keep: Keep
-    ) -> tuple[DropoutNet, Array | np.ndarray, ArrayLike | None, Keep]:
+        self, x: ArrayLike, y: ArrayLike | None, keep: KeepLike
+    ) -> tuple[DropoutNet, Array | np.ndarray, ArrayLike | None, KeepLike]:
         """The arguments of a penalty function, for this model as a network."""
         self._check_supervised()
         hidden = [layer.name for layer in layers_of(self.model) if layer.hidden]

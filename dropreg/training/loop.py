@@ -21,7 +21,7 @@ from dropreg.core.progress import progress_bar
 from dropreg.training.checkpoint import Checkpoint
 from dropreg.training.cohorts import Cohort, Run
 from dropreg.training.epoch import (
-    Progress,
+    RunState,
     as_validation,
     keep_best,
     start_runs,
@@ -141,11 +141,11 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
         return solved
     keys = jnp.stack([run.key for run in cohort.drivers])
     starts = [workspace.start(run, cohort.path)[1] for run in cohort.places]
-    progress = start_runs(mesh, cohort.recipes, starts, setting.patience is not None)
+    run_state = start_runs(mesh, cohort.recipes, starts, setting.patience is not None)
     del starts
     logs = [Log(run.setting.patience) for run in cohort.runs]
     if checkpoint:
-        progress, logs[0] = checkpoint.restore(progress, logs[0], setting.epochs)
+        run_state, logs[0] = checkpoint.restore(run_state, logs[0], setting.epochs)
 
     def outcomes(variables: PyTree) -> list[Outcome]:
         variables = jax.tree.map(np.array, replicate(variables, mesh))
@@ -161,29 +161,29 @@ def _train(job: Job, bar: tqdm, cancelled: threading.Event) -> list[Outcome]:
     while epoch < setting.epochs and any(log.active for log in logs) and not cancelled.is_set():
         # These need the weights after each epoch.
         most = 1 if monitor or checkpoint or setting.patience else setting.epochs - epoch
-        state, tables = _epochs(job, progress.state, keys, epoch + 1, most)
-        best, epoch = progress.best, epoch + len(tables)
+        state, tables = _epochs(job, run_state.state, keys, epoch + 1, most)
+        best, epoch = run_state.best, epoch + len(tables)
         if best is not None:
             active = np.zeros(cohort.size, bool)
             active[: len(logs)] = [log.active for log in logs]
             best = keep_best(best, state.variables, tables[0]["validation_loss"], active)
-        progress = Progress(state, best)
+        run_state = RunState(state, best)
         for metrics in tables:
             columns = {name: values.tolist() for name, values in metrics.items()}
             for index, log in enumerate(logs):
                 if log.active:
                     log.record({name: values[index] for name, values in columns.items()})
         if monitor and logs[0].diverged_at is None:
-            extra = dict(monitor(outcomes(progress.state.variables)[0].fitted()))
+            extra = dict(monitor(outcomes(run_state.state.variables)[0].fitted()))
             if clashes := extra.keys() & columns.keys():
                 raise ValueError(f"monitor must not return the built-in names {sorted(clashes)}")
             logs[0].add(extra)
         if checkpoint:
-            checkpoint.save(progress, logs[0], epoch == setting.epochs or not logs[0].active)
+            checkpoint.save(run_state, logs[0], epoch == setting.epochs or not logs[0].active)
         bar.set_postfix_str(f"loss {columns['loss'][0]:.4g}", refresh=False)
         bar.update(len(tables) * len(logs))
     bar.update((setting.epochs - epoch) * len(logs))
-    return outcomes(progress.best[0] if progress.best else progress.state.variables)
+    return outcomes(run_state.best[0] if run_state.best else run_state.state.variables)
 
 
 def run_jobs[Result](

@@ -31,18 +31,18 @@ def row_weights(
     return weights / weights[rows].mean()
 
 
-class Unit(NamedTuple):
+class TargetScale(NamedTuple):
     """A model trains on (y − offset)/size."""
 
     offset: float = 0.0
     size: float = 1.0
 
     def restore(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs if self == Unit() else self.offset + self.size * outputs.astype(float)
+        return outputs if self == TargetScale() else self.offset + self.size * outputs.astype(float)
 
     def fold_into(self, variables: PyTree) -> PyTree:
         """Variables whose outputs are in the target's own unit."""
-        if self == Unit():
+        if self == TargetScale():
             return variables
         kernel, bias = (variables["params"][OUTPUT][name] for name in ("kernel", "bias"))
         # float32 would round away the spread of a target, such as a time, that lies far from 0.
@@ -58,10 +58,10 @@ class Response:
     rescale: bool = False
     class_weight: ClassWeight = None
 
-    def fit(self, y: Any, rows: np.ndarray) -> tuple[np.ndarray | Weighted | None, Unit]:
+    def fit(self, y: Any, rows: np.ndarray) -> tuple[np.ndarray | Weighted | None, TargetScale]:
         if self.rescale:
-            unit = Unit(float(y[rows].mean()), float(y[rows].std()) or 1.0)
-            return (y - unit.offset) / unit.size, unit
+            scale = TargetScale(float(y[rows].mean()), float(y[rows].std()) or 1.0)
+            return (y - scale.offset) / scale.size, scale
         if self.class_weight is not None:
-            return Weighted(y, row_weights(self.class_weight, y, rows)), Unit()
-        return y, Unit()
+            return Weighted(y, row_weights(self.class_weight, y, rows)), TargetScale()
+        return y, TargetScale()

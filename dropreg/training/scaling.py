@@ -53,7 +53,7 @@ class Scaling:
         return jax.tree.map(lambda part: part[..., block], self)
 
 
-class Summary(NamedTuple):
+class ColumnSummary(NamedTuple):
     """What a scaling of any power needs to know of each column in the training rows."""
 
     mean: np.ndarray
@@ -131,7 +131,7 @@ class Standardize:
     def fit(self, x: np.ndarray, rows: np.ndarray) -> Scaling:
         return self.scaling(self.summarise(x, rows))
 
-    def summarise(self, x: np.ndarray, rows: np.ndarray) -> Summary:
+    def summarise(self, x: np.ndarray, rows: np.ndarray) -> ColumnSummary:
         weights = np.bincount(rows, minlength=len(x)).astype(float_type(x))
         fence, usual = self.ranges(x, rows)
         blocks = [
@@ -145,9 +145,9 @@ class Standardize:
             for columns in slices(x.shape[1], len(x))
         ]
         mean, deviation = np.concatenate(blocks, axis=1)
-        return Summary(mean, deviation, fence, usual)
+        return ColumnSummary(mean, deviation, fence, usual)
 
-    def scaling(self, summary: Summary) -> Scaling:
+    def scaling(self, summary: ColumnSummary) -> Scaling:
         mean, deviation, fence, usual = summary
         # A column that never varies in training must not act when it does later.
         factor = np.where(deviation > 0, np.where(deviation > 0, deviation, 1) ** -self.power, 0)

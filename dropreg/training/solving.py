@@ -31,7 +31,7 @@ _HERMITE_POINTS = 32
 _METRICS = "loss", "accuracy", "validation_loss", "validation_accuracy", "l1", "l2"
 
 
-class _Data(NamedTuple):
+class _SolverInputs(NamedTuple):
     """Scaled inputs and dense targets, with shares of the rows that sum to 1.
 
     Attributes:
@@ -45,7 +45,9 @@ class _Data(NamedTuple):
     slopes: Array | np.ndarray
 
 
-def _data(model: Network, workspace: Workspace, path: str, *parts: np.ndarray | None) -> _Data:
+def _data(
+    model: Network, workspace: Workspace, path: str, *parts: np.ndarray | None
+) -> _SolverInputs:
     space, dtype = workspace.space(path), float_type(workspace.x)
     x = np.asarray(scale_block(space.inputs, space.scaling, dtype))
     y, weights = workspace.y if isinstance(workspace.y, Weighted) else (workspace.y, 1)
@@ -54,10 +56,10 @@ def _data(model: Network, workspace: Workspace, path: str, *parts: np.ndarray | 
     counts = [np.bincount([] if rows is None else rows, minlength=len(x)) for rows in parts]
     shares = [each / max(each.sum(), 1) * own for each in counts for own in (weights, 1)]
     slopes = (shares[0] @ y - y) * (2 if model.objective.loss == "squared" else 1)
-    return _Data(x, y, np.array(shares, dtype), slopes.astype(dtype))
+    return _SolverInputs(x, y, np.array(shares, dtype), slopes.astype(dtype))
 
 
-def _scores(data: _Data, slopes: np.ndarray) -> np.ndarray:
+def _scores(data: _SolverInputs, slopes: np.ndarray) -> np.ndarray:
     """The size of each input's largest gradient, (..., d), from slopes in the logits."""
     return np.abs(np.tensordot(slopes * data.shares[0][:, None], data.x, (-2, 0))).max(-2)
 
@@ -70,7 +72,11 @@ def largest_l1(model: Network, workspace: Workspace, rows: np.ndarray) -> float:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _solve(
-    objective: Objective, penalty: str | None, data: _Data, numbers: dict[str, Array], start: Array
+    objective: Objective,
+    penalty: str | None,
+    data: _SolverInputs,
+    numbers: dict[str, Array],
+    start: Array,
 ) -> tuple[quasi_newton.Solution, Array, Array]:
     """Weights are (runs, d + 1, k), with the bias last. Also gives the logits and their slopes."""
     x, y, shares, slopes = data

@@ -60,7 +60,7 @@ def row_accuracies(objective: Objective, z: Array, y: Array) -> Array:
     return ((z > 0) == (y > 0.5)).astype(z.dtype).mean(1)
 
 
-def measure(
+def batch_metrics(
     model: Network,
     variables: PyTree,
     x: Array,
@@ -136,7 +136,7 @@ class Recipe:
 
         def objective(params: PyTree) -> tuple[Array, tuple[Metrics, PyTree]]:
             variables = state.variables | {"params": params}
-            metrics, statistics = measure(
+            metrics, statistics = batch_metrics(
                 self.model,
                 variables,
                 x,

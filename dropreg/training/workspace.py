@@ -12,10 +12,10 @@ from dropreg.core.aliases import PyTree
 from dropreg.training.cohorts import Run, initial_variables
 from dropreg.training.columns import Columns
 from dropreg.training.feeding import Feed
-from dropreg.training.fitted import Fitted, forward
+from dropreg.training.fitted import Fitted, forward_in_blocks
 from dropreg.training.history import Log
 from dropreg.training.response import Response
-from dropreg.training.scaling import Scaling, Standardize, Summary, find_origin, float_type
+from dropreg.training.scaling import ColumnSummary, Scaling, Standardize, find_origin, float_type
 from dropreg.training.spaces import Direct, RowSpace, Space, choose_path
 
 
@@ -35,7 +35,7 @@ class Workspace:
     ) -> None:
         """A `sibling` has the same rows under another power, and lends its summary."""
         self.x, self.mesh, self.columns = x, mesh, columns or Columns()
-        self.y, self.unit = (response or Response()).fit(y, rows)
+        self.y, self.target_scale = (response or Response()).fit(y, rows)
         # An integer code for missing values would not survive the subtraction.
         centres = standardize is not None and not isinstance(standardize.code, int)
         self.origin = find_origin(x, rows) if centres else None
@@ -45,7 +45,7 @@ class Workspace:
         self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
         self._sibling = sibling
-        self._summary: Summary | None = None
+        self._summary: ColumnSummary | None = None
 
     def _once[Result](self, name: Hashable, build: Callable[[], Result]) -> Result:
         with self._lock:
@@ -56,7 +56,7 @@ class Workspace:
     def release(self) -> None:
         self._cache.clear()
 
-    def summary(self, standardize: Standardize) -> Summary:
+    def summary(self, standardize: Standardize) -> ColumnSummary:
         with self._lock:
             self._summary = self._summary or standardize.summarise(self.x, self._rows)
         return self._summary
@@ -106,11 +106,13 @@ class Outcome:
 
     def logits(self, rows: np.ndarray) -> np.ndarray:
         if self.all_logits is not None:
-            return self.workspace.unit.restore(self.all_logits[rows])
+            return self.workspace.target_scale.restore(self.all_logits[rows])
         space = self.workspace.space(self.path)
         inputs = space.inputs[rows]
-        logits = forward(self.run.setting.model, "logits", self.variables, space.scaling, inputs)
-        return self.workspace.unit.restore(np.asarray(logits))
+        logits = forward_in_blocks(
+            self.run.setting.model, "logits", self.variables, space.scaling, inputs
+        )
+        return self.workspace.target_scale.restore(np.asarray(logits))
 
     def fitted(self) -> Fitted:
         setting, workspace, variables = self.run.setting, self.workspace, self.variables
@@ -119,7 +121,7 @@ class Outcome:
             variables = space.leave(setting.model, variables, *workspace.start(self.run, self.path))
         return Fitted(
             setting.model,
-            workspace.unit.fold_into(variables),
+            workspace.target_scale.fold_into(variables),
             workspace.scaling,
             setting.regularizer,
             setting.summary(),

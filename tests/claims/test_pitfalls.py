@@ -14,7 +14,7 @@ from dropreg.claims import Keep, Labels, Real, Simplex, identity, inequality, mi
 from dropreg.claims.arithmetic import intervals
 from dropreg.claims.exact_search import ExactSearch
 from dropreg.claims.proofs import prove
-from dropreg.claims.space import Space
+from dropreg.claims.space import SearchSpace
 
 pytestmark = pytest.mark.usefixtures("users_mix_types")
 
@@ -87,7 +87,7 @@ def test_ridge_regression_holds_where_its_solution_is_all_but_0(x64):
         found = minimiser(lambda w: ((x @ w - y) ** 2).sum() + w @ w, jnp.zeros(2))
         return found, jnp.linalg.solve(x.T @ x + jnp.eye(2), x.T @ y)
 
-    space = Space(ridge.trial, np.random.default_rng(0))
+    space = SearchSpace(ridge.trial, np.random.default_rng(0))
     points = space.draw(256, {}, awkward=True)
     found = ExactSearch(space).judge("random", points | {"x": 1e-8 * points["x"]}, audits=False)
     assert {each.verdict for each in found} == {"holds"}

@@ -20,7 +20,7 @@ _RUNS_PER_SAMPLE, _EARLY, _AVERAGED = 64, 5, 50
 _FORGETTING, _SETTLED = 7, Relation("=", 1e-3)
 
 
-class _Regression(NamedTuple):
+class _LeastSquares(NamedTuple):
     gram: np.ndarray
     moment: np.ndarray
     mean_curvature: np.ndarray
@@ -37,13 +37,15 @@ def _regressions(supply: Supply) -> Iterator[Instance]:
             yield each.with_arrays(x=x, y=y, kernel=each["kernel"][:, :1], bias=[0])
 
 
-def _regression(instance: Instance) -> _Regression:
+def _regression(instance: Instance) -> _LeastSquares:
     x = instance.x
     gram, moment = x.T @ x / len(x), x.T @ instance.y[:, 0] / len(x)
     curvature = gram + instance.noise_variance * np.diag(np.diag(gram))
     rate = instance.keep**2 / np.linalg.eigvalsh(gram)[-1]
     settling = math.ceil(_FORGETTING / (rate * np.linalg.eigvalsh(curvature)[0]))
-    return _Regression(gram, moment, curvature, np.linalg.solve(curvature, moment), rate, settling)
+    return _LeastSquares(
+        gram, moment, curvature, np.linalg.solve(curvature, moment), rate, settling
+    )
 
 
 def _descend(instance: Instance, start: np.ndarray, fresh: bool = True) -> Iterator[np.ndarray]:
