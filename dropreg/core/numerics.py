@@ -37,6 +37,9 @@ def stated_accuracy(scope: str) -> float:
 
 
 def matmul(left: Array, right: Array) -> Array:
+    if left.ndim == right.ndim == 3 and left.shape[1] == 1:
+        # On a CPU, XLA takes a stack of single rows up to three times as fast in this form.
+        return (left.mT * right).sum(1, keepdims=True)
     return jnp.matmul(left, right, precision=HIGHEST)
 
 
