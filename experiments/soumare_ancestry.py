@@ -21,8 +21,8 @@ TABLES = {
         "L1 1e-4": ({"l1": 1e-4}, False, (92.13, 91.77, 92.70, 92.29, 90.87)),
         "L2 1e-3": ({"l2": 1e-3}, False, (92.61, 90.75, 92.70, 93.39, 91.01)),
         "keep 0.5, batch norm": ({"keep": 0.5}, True, (92.61, 92.93, 93.01, 93.00, 92.42)),
-        "keep 0.5, max-norm 2": (
-            {"keep": 0.5, "max_norm": 2},
+        "keep 0.5, max-norm 1": (
+            {"keep": 0.5, "max_norm": 1},
             False,
             (92.35, 83.68, 93.83, 90.17, 89.68),
         ),
@@ -94,6 +94,8 @@ def main() -> None:
     print(f"# Ancestry\n\n{common.describe(data, data.x.shape == (3450, 315_345))}\n")
     print(f"Accuracy in %, ± its deviation over {options.folds} folds. In brackets is the figure")
     print(f"published for 3,450 × 315,345. SGD at 0.01 for {options.epochs} epochs, standardised.")
+    print("The paper gives no radius for max-norm. Ours is 1, which binds from the first step,")
+    print("since the first layer's units start with a norm of about 1.4.")
     for title, columns in TABLES.items():
         rows = [
             [list(size)]
