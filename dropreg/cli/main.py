@@ -15,8 +15,6 @@ from dropreg.cli import arguments
 
 if TYPE_CHECKING:
     from dropreg.claims.report import Report
-    from dropreg.data.dataset import Dataset
-    from dropreg.studies.study import Study
 
 
 @contextmanager
@@ -45,7 +43,7 @@ def _show(options: Namespace, as_json: object, as_text: object) -> None:
     print(json.dumps(as_json, indent=2) if options.json else as_text)
 
 
-def _read(options: Namespace, file: str) -> "Dataset":
+def _read(options: Namespace, file: str) -> "dropreg.Dataset":
     data = dropreg.read(file, options.target, **_given(options, arguments.READING))
     _say(data)
     return data
@@ -89,7 +87,7 @@ def _class_weight(words: list[str]) -> str | dict[str, float]:
 
 
 @_stoppable()
-def _run_study(options: Namespace) -> "Study":
+def _run_study(options: Namespace) -> "dropreg.Study":
     from dropreg.studies.study import check_folder
 
     if options.out:
