@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import jax
@@ -25,6 +26,15 @@ def _release_programs():
 def pytest_make_parametrize_id(val, argname):
     """A file's contents can hold the time, as gzip's do, and all workers must agree on the ids."""
     return argname if isinstance(val, bytes) or (isinstance(val, str) and "\n" in val) else None
+
+
+def pytest_collection_modifyitems(items):
+    """The examples of optional frameworks run only where those are installed."""
+    needs = {"from_torch": "torchax", "from_keras": "keras", "from_equinox": "equinox"}
+    for item in items:
+        module = needs.get(item.name.removeprefix("dropreg.models.frameworks."))
+        if module and not importlib.util.find_spec(module):
+            item.add_marker(pytest.mark.skip(f"needs {module}"))
 
 
 @pytest.fixture

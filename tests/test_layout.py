@@ -1,7 +1,8 @@
-"""Imports run one way, and the manual covers the public names."""
+"""Imports run one way, and the reference covers the public names."""
 
 import ast
 import graphlib
+import inspect
 import re
 import subprocess
 import sys
@@ -62,13 +63,27 @@ def test_no_files_import_each_other():
     assert set(order) == FILES.keys()
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = "".join(
-        page.read_text(encoding="utf-8") for page in (PACKAGE.parent / "docs").glob("*.md")
-    )
-    names = [*dropreg.__all__, *dropreg.penalty.__all__, *dropreg.claims.__all__]
-    names += dropreg.substitutes.__all__
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (dropreg, dropreg.penalty, dropreg.claims, dropreg.substitutes)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+def test_every_public_name_is_in_the_reference():
+    page = (PACKAGE.parent / "docs/reference.rst").read_text(encoding="utf-8")
+    assert {name.removeprefix("dropreg.") for name in PUBLIC} <= set(page.split())
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if inspect.isfunction(PUBLIC[name])])
+def test_a_public_function_describes_its_arguments_and_result_and_has_an_example(name):
+    text = inspect.getdoc(PUBLIC[name])
+    arguments = text.partition("\nArgs:\n")[2].partition("\n\n")[0]
+    listed = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    ([\w*][\w*, ]*):", arguments)))
+    assert sorted(listed) == sorted(inspect.signature(PUBLIC[name]).parameters)
+    assert "\nReturns:\n" in text
+    assert "\nExample:\n    >>> " in text
 
 
 def test_help_loads_no_numerical_library():

@@ -50,7 +50,7 @@ def from_torch(
     Args:
         module: Its parts keep their modes. If nothing would drop, all its dropout is turned on.
         loss, activation, loss_takes: As for `from_flax`. A function of your own is written in JAX.
-        output: Picks the logits; by default, the output's `.logits` or else the output itself.
+        output: Picks the logits; by default, the output's ``.logits`` or else the output itself.
         **options: Keyword arguments for the module.
 
     Returns:
