@@ -15,7 +15,7 @@ include_patterns = ["README.md", "CHANGELOG.md", "docs/**", "theory/**", "experi
 html_theme, html_title, html_show_copyright = "furo", "dropreg", False
 
 myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 3
-highlight_language, smartquotes = "none", False
+highlight_language = "none"
 default_role = "py:obj"
 # What the package calls on its own objects, and what scikit-learn adds to every estimator.
 _INTERNAL = (

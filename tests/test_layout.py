@@ -1,10 +1,13 @@
 """Imports run one way, and the reference covers the public names."""
 
 import ast
+import builtins
+import doctest
 import graphlib
 import inspect
 import re
 import subprocess
+import symtable
 import sys
 from pathlib import Path
 
@@ -84,6 +87,10 @@ def test_a_public_function_describes_its_arguments_and_result_and_has_an_example
     assert sorted(listed) == sorted(inspect.signature(PUBLIC[name]).parameters)
     assert "\nReturns:\n" in text
     assert "\nExample:\n    >>> " in text
+    # Doctests can see their module's names, but a reader who copies one cannot.
+    table = symtable.symtable(doctest.script_from_examples(text), name, "exec")
+    used = {symbol.get_name() for symbol in table.get_symbols() if not symbol.is_local()}
+    assert used <= set(dir(builtins))
 
 
 def test_help_loads_no_numerical_library():

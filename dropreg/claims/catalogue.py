@@ -60,6 +60,7 @@ def verify(
         A `Report`. It prints as the command does, and ``report["name"]`` is one claim's `Result`.
 
     Example:
+        >>> from dropreg import verify
         >>> report = verify("logistic-bound")
         >>> report["logistic-bound"].verdict, report.surprises
         ('holds', [])
@@ -134,6 +135,7 @@ def check(conjecture: Conjecture, **options: Any) -> Result:
 
     Example:
         >>> from dropreg import claims
+        >>> from dropreg.claims import check
         >>> @claims.inequality(a=claims.Real(3))
         ... def mean_square(a):
         ...     return a.mean() ** 2, (a**2).mean()

@@ -171,6 +171,7 @@ def identity(**variables_and_options: object) -> Decorator:
 
     Example:
         >>> from dropreg import claims
+        >>> from dropreg.claims import identity
         >>> @identity(keep=claims.Keep())
         ... def second_moment(keep):
         ...     return claims.mean_over_masks(lambda xi: xi**2, (), keep=keep), 1 / keep
@@ -191,6 +192,7 @@ def inequality(**variables_and_options: object) -> Decorator:
 
     Example:
         >>> from dropreg import claims
+        >>> from dropreg.claims import Real, inequality
         >>> @inequality(a=Real(), expected="refuted")
         ... def squaring_enlarges(a):
         ...     return a, a**2
@@ -218,6 +220,7 @@ def order(power: float, /, **variables_and_options: object) -> Decorator:
     Example:
         >>> import jax.numpy as jnp
         >>> from dropreg import claims
+        >>> from dropreg.claims import Real, order
         >>> @order(3, a=Real())
         ... def small_angles(t, a):
         ...     return jnp.sin(a * t), a * t

@@ -72,6 +72,7 @@ def best_constant(conjecture: Conjecture, *, seed: int = 0) -> Constant:
 
     Example:
         >>> from dropreg import claims
+        >>> from dropreg.claims import best_constant
         >>> @claims.inequality(a=claims.Real(3))
         ... def norms(a):
         ...     return abs(a).sum() ** 2, a @ a

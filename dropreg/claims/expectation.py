@@ -55,6 +55,7 @@ def mean_over_masks(
         The mean, with the structure of the function's result.
 
     Example:
+        >>> from dropreg.claims import mean_over_masks
         >>> round(float(mean_over_masks(lambda xi: xi.sum() ** 2, 2, keep=0.8)), 4)  # 2² + 2/4
         4.5
     """

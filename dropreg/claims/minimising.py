@@ -138,6 +138,8 @@ def minimiser[Point](function: Callable[[Point], Array], start: Point) -> Point:
         The minimiser, with the structure of `start`.
 
     Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from dropreg.claims import minimiser
         >>> with jax.enable_x64(True):
         ...     print(minimiser(lambda w: jnp.sum((w - 2) ** 2 + w**2), jnp.zeros(2)))
         [1. 1.]

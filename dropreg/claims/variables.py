@@ -26,6 +26,7 @@ class Real:
 
     Each axis is a size, or a name. Axes that share a name share a size, which the search varies.
 
+    >>> from dropreg.claims import Real
     >>> Real("d", 1, low=0).shape({"d": 4})
     (4, 1)
     """

@@ -145,6 +145,7 @@ def read(
         ValueError: If the file is ambiguous. The message names the option that settles it.
 
     Example:
+        >>> from dropreg import read
         >>> read("iris")
         iris: 150 samples × 4 features, 3 classes of 'target'
     """

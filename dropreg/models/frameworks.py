@@ -58,6 +58,7 @@ def from_torch(
 
     Example:
         >>> import torch
+        >>> from dropreg import from_torch
         >>> layers = torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3)
         >>> net = from_torch(torch.nn.Sequential(*layers), loss="cross_entropy")
         >>> net.sites(torch.ones(5, 4))
@@ -95,6 +96,7 @@ def from_keras(
 
     Example:
         >>> import keras, numpy as np
+        >>> from dropreg import from_keras
         >>> layers = keras.layers.Dropout(0.2, name="drop"), keras.layers.Dense(3, "softmax")
         >>> model = keras.Sequential([keras.Input((4,)), *layers])
         >>> from_keras(model, loss="cross_entropy").sites(np.ones((5, 4), "float32"))
@@ -131,6 +133,7 @@ def from_equinox(
 
     Example:
         >>> import equinox as eqx, jax
+        >>> from dropreg import from_equinox
         >>> layers = [eqx.nn.Dropout(0.2), eqx.nn.Linear(4, 3, key=jax.random.key(0))]
         >>> net = from_equinox(eqx.nn.Sequential(layers), loss="cross_entropy")
         >>> net.sites(jax.numpy.ones((5, 4)))

@@ -30,6 +30,8 @@ class Head:
         loss_takes: The form in which such a function takes a class: "indices", as one integer, or
             "one_hot", as a (k,) row. It is needed if `y` holds indices and it runs on both.
 
+    >>> import numpy as np
+    >>> from dropreg import Head
     >>> head = Head(np.array([[1.0], [2.0]]), np.array([0.5]))
     >>> head(np.ones((1, 2))).tolist()
     [[3.5]]

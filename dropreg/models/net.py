@@ -233,7 +233,8 @@ def from_flax(
         A `DropoutNet`, which is a pytree of the weights as they are now.
 
     Example:
-        >>> import flax.linen as nn
+        >>> import flax.linen as nn, jax, jax.numpy as jnp
+        >>> from dropreg import from_flax
         >>> dropout = nn.Dropout(0.2, deterministic=True)
         >>> model = nn.Sequential([nn.Dense(8), nn.relu, dropout, nn.Dense(3)])
         >>> x = jnp.ones((5, 4))

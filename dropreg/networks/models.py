@@ -67,7 +67,8 @@ def _decode(wiring: Wiring, code: Array, encoder: tuple[int, ...], inputs: int) 
 class Autoencoder(Network):
     """An encoder with an MLP's layer names, and its mirror image, under mean squared error.
 
-    Fit it without targets, then pass it as `init` to reuse the encoder in a classifier.
+    Its layers are hidden_0, ..., decoder_0, ... and reconstruction. Fit it without targets,
+    then pass it as `init` to reuse the encoder in a classifier.
     """
 
     hidden: tuple[int, ...]

@@ -45,7 +45,7 @@ class Place(NamedTuple):
 
     Attributes:
         block: The repeated module that holds it, or else its own name.
-        kind: "input", "embedding", "attention", "residual", "weights" or "hidden".
+        kind: "input", "embedding", "attention", "residual", "weights", "hidden", "word" or "layer".
         match: Which weights its L2 is on: "reader", "writer", "embedding", "gain", "values",
             "dropped" or "none".
         weights: Equal for sites whose L2 is on the same weights.

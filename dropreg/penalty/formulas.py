@@ -72,7 +72,9 @@ def exact(
         ValueError: If there is no formula and the masks are too many to list.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import exact
         >>> head = Head(jnp.array([[1.0], [2.0]]))
         >>> float(exact(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8))  # (1² + 2²)·0.2/0.8
         1.25
@@ -123,7 +125,9 @@ def taylor(
         A scalar, or with a `key` an unbiased `Estimate` of it.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import taylor
         >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "sigmoid", "cross_entropy")
         >>> float(taylor(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8))  # ½·¼·(2·0.2/0.8)
         0.0625
@@ -173,7 +177,9 @@ def taylor_by_site(
         An `Estimate` for each site, by its name.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import taylor_by_site
         >>> head = Head(jnp.array([[1.0], [2.0]]))
         >>> terms = taylor_by_site(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)
         >>> float(terms["input"].mean)
@@ -240,7 +246,9 @@ def gaussian(
         The approximation, as a scalar.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import gaussian
         >>> head = Head(jnp.array([[1.0], [-1.0]]), None, "relu")
         >>> round(float(gaussian(head, jnp.ones((1, 2)), jnp.zeros((1, 1)), keep=0.8)), 5)  # s²/2
         0.25
@@ -295,7 +303,9 @@ def bounds(
         `Bounds`, with the scalars `lower` and `upper`.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import bounds
         >>> head = Head(jnp.array([[0.2], [-0.2]]), None, "sigmoid", "cross_entropy")
         >>> lower, upper = bounds(head, jnp.ones((1, 2)), jnp.array([1]), keep=0.8)
         >>> print(f"{lower:.6f} {upper:.6f}")
@@ -340,7 +350,9 @@ def published_eq19(
         The term, as a scalar.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import published_eq19
         >>> one = jnp.ones((1, 1))
         >>> float(published_eq19(Head(one), one, one, keep=0.5))  # the penalty is 1
         0.0

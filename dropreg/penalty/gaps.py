@@ -119,7 +119,8 @@ def l2_gap(
         An `L2Gap`, with the three parts and their standard errors.
 
     Example:
-        >>> from dropreg import Head
+        >>> import jax.numpy as jnp
+        >>> from dropreg import Head, l2_gap
         >>> head = Head(jnp.array([[1.0], [0.0]]))
         >>> gap = l2_gap(head, jnp.array([[3.0, 1.0]]), jnp.zeros((1, 1)), keep=0.8)
         >>> float(gap.penalty), float(gap.l2), float(gap.anisotropy)
@@ -192,7 +193,8 @@ def inference_gap(
         An `InferenceGap`, with the gap, its second-order approximation and proven bounds.
 
     Example:
-        >>> from dropreg import Head
+        >>> import jax.numpy as jnp
+        >>> from dropreg import Head, inference_gap
         >>> head = Head(jnp.array([[1.0]]), jnp.array([-1.0]), "relu")
         >>> gap = inference_gap(head, jnp.ones((1, 1)), keep=0.5)  # z is −1 or 1
         >>> gap.gap.item(), gap.taylor.item(), round(gap.upper.item(), 4)

@@ -107,6 +107,8 @@ def gradient_noise(
         A `GradientNoise` of unbiased estimates. This does not work under `jit`.
 
     Example:
+        >>> import jax, numpy as np
+        >>> from dropreg import Head, gradient_noise
         >>> head, x, y = Head(np.zeros((1, 1))), np.ones((9, 1)), np.ones((9, 1))
         >>> found = gradient_noise(jax.random.key(0), head, x, y, keep=0.8, batch_size=10)
         >>> round(float(found.total.mean), 1)  # 2²·(0.2/0.8)/10

@@ -136,7 +136,8 @@ def by_layer(
         `jit`.
 
     Example:
-        >>> import dropreg
+        >>> import dropreg, jax
+        >>> from dropreg import by_layer
         >>> iris = dropreg.read("iris")
         >>> x, y = iris.x, iris.y
         >>> key, dropout = jax.random.key(0), dropreg.Regularizer(keep=0.8)

@@ -65,8 +65,8 @@ def mc_dropout(
         A `DropoutPrediction`, with a row for each example.
 
     Example:
-        >>> import jax
-        >>> from dropreg import Head
+        >>> import jax, jax.numpy as jnp
+        >>> from dropreg import Head, mc_dropout
         >>> head = Head(jnp.array([[1.0], [2.0]]))
         >>> key, x = jax.random.key(0), jnp.ones((1, 2))
         >>> found = mc_dropout(key, head, x, keep=0.8, num_samples=10**6)

@@ -126,6 +126,7 @@ def monte_carlo(
     Example:
         >>> import jax, jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.penalty import monte_carlo
         >>> head = Head(jnp.array([[1.0], [2.0]]))
         >>> x, y = jnp.ones((1, 2)), jnp.zeros((1, 1))
         >>> estimate = monte_carlo(jax.random.key(0), head, x, y, keep=0.8, rtol=1e-3)

@@ -127,6 +127,7 @@ def predict(
 
     Example:
         >>> import dropreg
+        >>> from dropreg import predict
         >>> study = dropreg.train(dropreg.read("iris"), regularizer=dropreg.Regularizer(l2=0.01))
         >>> predict(study.model, "iris").predicted[0]
         'setosa'
@@ -184,6 +185,7 @@ def gap(
 
     Example:
         >>> import dropreg
+        >>> from dropreg import gap
         >>> study = dropreg.train(dropreg.read("iris"), regularizer=dropreg.Regularizer(l2=0.01))
         >>> found = gap(study.model, "iris", keep=0.9)
         >>> found["penalty"] > 0, found["stderr"]

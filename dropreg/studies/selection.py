@@ -210,7 +210,7 @@ def train(
         A `Study`, with the held-out scores and the model of all rows.
 
     Example:
-        >>> from dropreg import read
+        >>> from dropreg import Regularizer, read, train
         >>> study = train(read("iris"), regularizer=Regularizer(l2=0.01))
         >>> study.scores.accuracy > 0.9
         True
@@ -255,7 +255,7 @@ def compare(
         A `Study`, whose `scores` are nested and whose `ranking` has every candidate.
 
     Example:
-        >>> from dropreg import read
+        >>> from dropreg import Regularizer, compare, read
         >>> candidates = [Regularizer(l2=100.0), Regularizer(l2=0.01)]
         >>> compare(read("breast_cancer"), regularizers=candidates).chosen
         'l2 0.01'

@@ -56,6 +56,9 @@ def l2_strengths(
         acts. It has no gradient. A warning names any site that no L2 matches.
 
     Example:
+        >>> import jax.numpy as jnp
+        >>> from dropreg import Head
+        >>> from dropreg.substitutes import l2_strengths
         >>> x, y, head = jnp.array([[1.0, 3.0]]), jnp.zeros((1, 1)), Head(jnp.ones((2, 1)))
         >>> l2_strengths(head, x, y, keep=0.8, weighted=True).kernel.tolist()  # x²·0.2/0.8
         [[0.25], [2.25]]
@@ -118,6 +121,8 @@ def l2(strengths: PyTree, variables: PyTree) -> Array:
         A scalar, to be added to the clean loss.
 
     Example:
+        >>> import jax.numpy as jnp
+        >>> from dropreg.substitutes import l2
         >>> float(l2({"kernel": jnp.array([0.5, 0.0])}, {"kernel": jnp.array([2.0, 7.0])}))
         2.0
     """
@@ -143,6 +148,8 @@ def add_l2(strengths: PyTree) -> optax.GradientTransformation:
         An optax transformation, which goes before the optimiser in a chain.
 
     Example:
+        >>> import jax.numpy as jnp, optax
+        >>> from dropreg.substitutes import add_l2
         >>> optimizer = optax.chain(add_l2(jnp.array([0.5])), optax.sgd(0.25))
         >>> params = jnp.array([2.0])
         >>> optimizer.update(jnp.zeros(1), optimizer.init(params), params)[0].tolist()

@@ -61,8 +61,9 @@ def loss(
         A scalar, to be differentiated in the model.
 
     Example:
-        >>> import jax
+        >>> import jax, jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.substitutes import loss
         >>> x, y, head = jnp.ones((1, 2)), jnp.zeros((1, 1)), Head(jnp.array([[1.0], [2.0]]))
         >>> float(loss(jax.random.key(0), head, x, y, keep=0.8, implicit=0))  # 3² + 5·0.2/0.8
         10.25
@@ -106,8 +107,9 @@ def explicit(
         A scalar, to be added to the clean loss.
 
     Example:
-        >>> import jax
+        >>> import jax, jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.substitutes import explicit
         >>> head = Head(jnp.array([[9.0], [-9.0]]), None, "sigmoid", "cross_entropy")
         >>> arguments = jax.random.key(0), head, jnp.ones((1, 2)), jnp.array([1])
         >>> [round(float(explicit(*arguments, keep=0.5, tempered=on)), 1) for on in (False, True)]
@@ -145,8 +147,9 @@ def implicit(
         A scalar, to be added to the clean loss.
 
     Example:
-        >>> import jax
+        >>> import jax, jax.numpy as jnp
         >>> from dropreg import Head
+        >>> from dropreg.substitutes import implicit
         >>> x, y, head = jnp.ones((1, 1)), jnp.zeros((1, 1)), Head(jnp.ones((1, 1)))
         >>> abs(float(implicit(jax.random.key(0), head, x, y, keep=0.8)))  # 2·√(0.2/0.8)
         1.0

@@ -106,7 +106,8 @@ def cross_validate(
         A `CrossValidation` for each setting, in order.
 
     Example:
-        >>> from dropreg import LogisticRegression
+        >>> import jax, numpy as np
+        >>> from dropreg import LogisticRegression, Setting, cross_validate
         >>> x = np.concatenate([np.linspace(-2, -1, 20), np.linspace(1, 2, 20)])[:, None]
         >>> setting = Setting(LogisticRegression(), learning_rate=1.0, epochs=10)
         >>> (result,) = cross_validate(jax.random.key(0), [setting], x, x[:, 0] > 0, folds=2)

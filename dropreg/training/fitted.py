@@ -263,7 +263,8 @@ def load(path: PathLike) -> Fitted:
         ValueError: If the file is damaged or holds something else.
 
     Example:
-        >>> import tempfile, dropreg
+        >>> import dropreg, jax, numpy as np, tempfile
+        >>> from dropreg import load
         >>> x, model = np.array([[0.0], [1.0]]), dropreg.LinearRegression()
         >>> fitted = dropreg.fit(jax.random.key(0), model, x, 3 * x, optimizer="solve")
         >>> with tempfile.TemporaryDirectory() as folder:

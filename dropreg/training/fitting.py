@@ -63,7 +63,8 @@ def fit(
         A `Fitted` model, which predicts, can be saved, and goes into the penalty functions.
 
     Example:
-        >>> from dropreg import LogisticRegression
+        >>> import jax, numpy as np
+        >>> from dropreg import LogisticRegression, fit
         >>> x = np.linspace(-1, 1, 40)[:, None]
         >>> fitted = fit(jax.random.key(0), LogisticRegression(), x, x[:, 0] > 0, learning_rate=1.0)
         >>> fitted.predict([[-0.5], [0.5]]).tolist()
@@ -116,7 +117,8 @@ def sweep(
         A `Fitted` for each setting, in order. With several keys, each setting's are adjacent.
 
     Example:
-        >>> from dropreg import LinearRegression, Regularizer
+        >>> import jax, numpy as np
+        >>> from dropreg import LinearRegression, Regularizer, Setting, sweep
         >>> x = np.linspace(-1, 1, 40)[:, None]
         >>> settings = [
         ...     Setting(LinearRegression(), regularizer=Regularizer(l2=l2), optimizer="solve")

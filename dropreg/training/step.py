@@ -207,7 +207,8 @@ def make_step(
         of a padded batch.
 
     Example:
-        >>> from dropreg import LinearRegression
+        >>> import jax, jax.numpy as jnp
+        >>> from dropreg import LinearRegression, make_step
         >>> model, key, x = LinearRegression(), jax.random.key(0), jnp.ones((4, 2))
         >>> start, step = make_step(model, learning_rate=0.1)
         >>> state = start(model.init(key, x))
