@@ -221,7 +221,8 @@ def kind_of(graph: Graph, site: int) -> str:
     if not layers:
         return "embedding" if any(_is_lookup(graph, node) for node in earlier) else "input"
     # Patches come from one layer, and start a stream that several operations read.
-    if len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,)):
+    has_positions = len(graph.sites[site].shape) > 1
+    if has_positions and len(layers) == 1 and len(uses) > 1 and _writers(graph, (units,)):
         return "embedding"
     # In a norm's x − mean, the units are on both sides, so no other branch joins them.
     centred = any(Step(use.node, 1 - use.operand) in uses for use in uses)
