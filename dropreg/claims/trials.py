@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ _COST_OF_AN_OPERATION = 200
 # Below this, float64 has lost digits to underflow.
 SMALLEST = 1e-290
 _FLOAT32_ROUNDING = 1e-6
+_BOOLEAN_MEANS = ". JAX averages booleans in float32 unless you write .mean(dtype=float)"
 
 
 def _always(_: object) -> Array:
@@ -136,6 +137,13 @@ class Trial:
     def draw(self, rng: np.random.Generator, number: int, sizes: Mapping[str, int]) -> Points:
         return {name: each.draw(rng, number, sizes) for name, each in self.variables.items()}
 
+    def _is_confirmed(self, names: Iterable[str]) -> bool:
+        """By interval arithmetic, which alone tells float32's rounding from a violation.
+
+        Samples do without it, and so do orders, which also take t.
+        """
+        return not self.sampled and set(names) == self.variables.keys()
+
     def _links(self, point: Mapping[str, Array | np.ndarray], words: Any) -> list[Array]:
         """Each side with the next, (2, entries)."""
         key = {"key": jax.random.wrap_key_data(words, impl="threefry2x32")} if self.sampled else {}
@@ -145,16 +153,12 @@ class Trial:
         if not self.sampled and any(isinstance(side, Estimate) for side in chain):
             raise TypeError("a conjecture that samples must take its key as an argument named key")
         sides = [jnp.asarray(side.mean if isinstance(side, Estimate) else side) for side in chain]
-        # Only interval arithmetic tells float32's rounding from a violation. Orders, which also
-        # take t, and samples do without it.
-        is_confirmed = not self.sampled and point.keys() == self.variables.keys()
-        allowed = ["float64", "float32"] if is_confirmed else ["float64"]
+        allowed = ["float64", "float32"] if self._is_confirmed(point) else ["float64"]
         for side in sides:
             if jnp.issubdtype(side.dtype, jnp.inexact) and side.dtype.name not in allowed:
-                hint = ". JAX averages booleans in float32 unless you write .mean(dtype=float)"
                 raise TypeError(
                     f"the sides must be real and in float64, got {side.dtype}"
-                    + hint * (side.dtype == jnp.float32)
+                    + _BOOLEAN_MEANS * (side.dtype == jnp.float32)
                 )
         links = []
         for left, right in itertools.pairwise(sides):
@@ -180,10 +184,12 @@ class Trial:
                 return jnp.concatenate(links, 1), (self.assumption or _always)(point)
 
             sealed = jax.make_jaxpr(jax.jit(_whole))(point)
-            (whole,) = sealed.eqns
+            (whole,), jaxpr = sealed.eqns, jax.make_jaxpr(_whole)(point)
+            if not self._is_confirmed(point) and any(map(intervals.divides_in_float32, jaxpr.eqns)):
+                raise TypeError(f"a side is computed partly in float32{_BOOLEAN_MEANS}")
             operations, cost = len([*within(whole)]), interpreter.cost(whole)
             self._traces[name] = Traced(
-                jax.make_jaxpr(_whole)(point),
+                jaxpr,
                 sealed,
                 np.repeat(np.arange(len(lengths)), lengths),
                 operations,
@@ -266,6 +272,7 @@ class Trial:
     def _measure(
         self, rng: np.random.Generator, points: Points, repeats: int, link: int | None
     ) -> Measured:
+        traced = self.traced(points)
         values = self._repeated(rng, points, repeats if self.sampled else 1)
         differences = values[0] - values[1]
         left, right = values.mean(-1)
@@ -289,11 +296,11 @@ class Trial:
             strength = excess / (verdicts.rounding(size) + stderr)
         else:
             jitter = self._jitter(rng, points, values[..., 0], repeats)
-            jitter += self.traced(points).rounding * size
+            jitter += traced.rounding * size
             strength = np.where(size > SMALLEST, (excess - jitter) / size, -np.inf)
         strength = np.where(np.isfinite(left + right), strength, np.nan)
         if link is not None:
-            strength = np.where(self.traced(points).links == link, strength, -np.inf)
+            strength = np.where(traced.links == link, strength, -np.inf)
         # With no sign of a violation, the entry that could hide the largest speaks for the rest.
         quiet = self.sampled & (strength.max(1) < _SUSPICIOUS_SIGMAS)
         room = np.where(quiet[:, None], excess + _SUSPICIOUS_SIGMAS * stderr, strength)

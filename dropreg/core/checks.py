@@ -70,14 +70,14 @@ def check_inputs(x: object, width: int | None = None, argument: str = "x") -> Ar
     return x
 
 
-def check_finite(argument: str, value: Array | np.ndarray) -> None:
+def check_finite(argument: str, value: Array | np.ndarray, advice: str = "") -> None:
     if is_traced(value) or not jnp.issubdtype(value.dtype, jnp.floating):
         return
     value = np.asarray(value)
     # The extremes show any NaN or infinity without a copy of the data.
     if not np.isfinite([float(value.min()), float(value.max())]).all():
         index = np.argwhere(~np.isfinite(value))[0].tolist()
-        raise ValueError(f"{argument} holds NaN or infinity, first at index {index}")
+        raise ValueError(f"{argument} holds NaN or infinity, first at index {index}{advice}")
 
 
 def valid_keep(keep: Array | np.ndarray) -> Array | np.ndarray:

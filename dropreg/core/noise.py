@@ -44,6 +44,8 @@ class Law:
     drop: Array | np.ndarray
     # Whether sums of the noise are normal.
     normal: ClassVar[bool] = False
+    # Whether the routes have formulas for such sums. Any other law is only sampled or approximated.
+    has_formulas: ClassVar[bool] = False
 
     @property
     def variance(self) -> Array:
@@ -93,6 +95,8 @@ class Law:
 @dataclasses.dataclass(frozen=True)
 class Bernoulli(Law):
     """ξ is 0 or 1/keep, so its masks can be listed."""
+
+    has_formulas = True
 
     @property
     def masks(self) -> "Bernoulli":
@@ -152,7 +156,7 @@ class Bernoulli(Law):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gaussian(Law):
-    normal = True
+    normal = has_formulas = True
 
     def cumulant(self, order: int) -> Array:
         return self.variance if order == 2 else jnp.zeros_like(self.keep)

@@ -86,7 +86,8 @@ def from_keras(
     Under cross-entropy, a last layer's softmax or sigmoid becomes the `activation`.
 
     Args:
-        model: A built model on the JAX backend.
+        model: A built model on the JAX backend. Set ``KERAS_BACKEND=jax`` in the environment
+            before Keras is imported.
         loss, activation, loss_takes, output: As for `from_flax`.
         **options: Keyword arguments for the model.
 
@@ -95,6 +96,8 @@ def from_keras(
         random seeds.
 
     Example:
+        >>> import os
+        >>> os.environ["KERAS_BACKEND"] = "jax"
         >>> import keras, numpy as np
         >>> from dropreg import from_keras
         >>> layers = keras.layers.Dropout(0.2, name="drop"), keras.layers.Dense(3, "softmax")

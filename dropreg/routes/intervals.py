@@ -23,6 +23,11 @@ class Bounds(NamedTuple):
     upper: Array
 
 
+def _is_proven(case: Case) -> bool:
+    activations = "identity", "exp", "softmax", "relu", "sigmoid", "tanh"
+    return case.objective.activation in activations and case.by_unit.has_formulas
+
+
 def penalty_bounds(case: Case) -> Bounds:
     """On each term of a head's penalty."""
     activation = case.objective.activation
@@ -31,6 +36,8 @@ def penalty_bounds(case: Case) -> Bounds:
             "bounds are proven only for the built-in activation and loss names; "
             "for a function of your own use penalty.monte_carlo"
         )
+    if not _is_proven(case):
+        raise ValueError("no bounds are proven for this head and noise; use penalty.monte_carlo")
     case = _balanced(case)
     if activation in ("identity", "exp"):
         terms = (exact.exp_terms if activation == "exp" else exact.linear_terms)(case)
@@ -180,10 +187,10 @@ def _softmax(case: Case) -> Bounds:
 
 
 def inference_gap_bounds(case: Case) -> Bounds:
-    """Bounds on E φ(z) − φ(μ), each (n, k); infinite for a function of the user's."""
+    """Bounds on E φ(z) − φ(μ), each (n, k); infinite where none are proven."""
     case = _balanced(case)
     activation, variance = case.objective.activation, case.cumulant(2)
-    if callable(activation):
+    if not _is_proven(case):
         infinite = jnp.full_like(variance, jnp.inf)
         return Bounds(-infinite, infinite)
     if activation in ("identity", "exp"):

@@ -48,6 +48,12 @@ def choose(case: Case, budget: int | None, *, for_gaps: bool = False) -> ExactMe
     4. Sampling. Without a budget, this raises.
     """
     objective, units = case.objective, case.model.units
+    if not all(law.has_formulas for law in case.noise):
+        if budget is None:
+            raise ValueError(
+                "this noise has no exact formula; use penalty.monte_carlo, or pass key="
+            )
+        return None
     normal = any(law.normal for law in case.noise)
     named = not callable(objective.activation) and (for_gaps or objective.built_in)
     listable = not normal and units <= MAX_UNITS

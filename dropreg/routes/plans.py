@@ -115,7 +115,8 @@ class _Pilot(NamedTuple):
 def controlled_plan(case: Case, key: Array, length: int, runs_each: int, mesh: Mesh | None) -> Plan:
     """For the change in the loss: a plain pilot run fits a control, and shares out the runs."""
     case = jax.lax.stop_gradient(case)
-    by_output = controls.fit_by_output(case) if case.is_head and case.separable else None
+    has_formula = case.is_head and case.separable and case.by_unit.has_formulas
+    by_output = controls.fit_by_output(case) if has_formula else None
 
     def study(runs: MaskRuns, owners: Array) -> tuple[Control, Array, Array]:
         own, noises = runs.case, runs.plain()

@@ -93,7 +93,8 @@ def find_origin(x: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
 def check_values(argument: str, x: Array | np.ndarray, missing: str | int | None) -> None:
     """Refuses infinities, and NaN unless it marks a missing entry."""
     if missing != "nan" or is_traced(x):
-        check_finite(argument, x)
+        advice = "; to impute NaN, fit with standardize=dropreg.Standardize(missing=np.nan)"
+        check_finite(argument, x, advice)
     elif any(np.isinf(x[rows]).any() for rows in slices(*x.shape)):
         raise ValueError(f"{argument} holds infinity")
 

@@ -221,3 +221,15 @@ def test_an_index_out_of_range_gives_the_fill_value(fill, x64):
     np.testing.assert_array_equal(found, [2, np.nan if fill is None else fill])
     claim = identity(a=Real(2))(lambda a: (taken(a).sum(), a[1] + (fill or 0)))
     assert prove(claim.trial, {}) == ("not rational" if fill is None else "proved")
+
+
+@pytest.mark.parametrize(("dtype", "verdict"), [(None, "error"), (float, "holds")])
+def test_a_hidden_float32_mean_refutes_no_sampled_conjecture(dtype, verdict):
+    @claims.identity(x=claims.Real(), keep=claims.Keep())
+    def mean_is_sum(key, x, keep):
+        kept = jax.random.bernoulli(key, keep, (7,))
+        return x * kept.mean(dtype=dtype), x * kept.sum() / 7
+
+    (result,) = dropreg.verify(mean_is_sum)
+    assert result.verdict == verdict
+    assert dtype or "dtype=float" in result.error

@@ -105,6 +105,12 @@ def narrows(equation: Equation) -> bool:
     )
 
 
+def divides_in_float32(equation: Equation) -> bool:
+    """Without having been asked to, as in a mean of booleans."""
+    divisions = (each for each in within(equation) if each.primitive.name == "div")
+    return any(map(has_float32, divisions)) and not (is_sealed(equation) or narrows(equation))
+
+
 def _accuracy(equation: Equation) -> float:
     return max(stated_accuracy_within(equation), _FLOAT32 * has_float32(equation))
 
