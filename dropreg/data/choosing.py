@@ -60,7 +60,7 @@ def choose_groups(
         is_data = each is table and not matrix
         # PLINK's other ids recur only as numbers within each family.
         skip = _places(each, *settled, *("IID", "PAT", "MAT") * bool(_places(each, "FID", "#FID")))
-        skip |= grouping.measurements(each, values, features, outcome) if is_data else set()
+        skip |= grouping.measurements(each, features, outcome) if is_data else set()
         columns += grouping.recurring(each, skip, unused if is_data else range(len(each.names)))
     found = grouping.find_groups(columns, given, outcome, values, features)
     if found.codes is None or choices.groups == ():

@@ -272,18 +272,16 @@ def _signature(column: RecurringColumn, rows: np.ndarray, profile: Profile) -> f
     return _likeness(column.codes[rows], column.numeric, features, rows, others)
 
 
-def measurements(
-    table: Table, x: np.ndarray, features: np.ndarray, target: TargetColumn
-) -> set[int]:
+def measurements(table: Table, features: np.ndarray, target: TargetColumn) -> set[int]:
     """Columns of fractions that a tall table's first rows already show to be no ids."""
     if len(table) < 4 * _FIRST_ROWS:
         return set()
-    rows = np.arange(_FIRST_ROWS)
+    rows, x = np.arange(_FIRST_ROWS), table.numbers[:_FIRST_ROWS]
     first = TargetColumn(target.known, target.y[rows], target.classes)
-    profile = cache(partial(_profile, x[rows], features, first))
+    profile = cache(partial(_profile, x, features, first))
 
     def measures(place: int) -> bool:
-        column = RecurringColumn.of("", place, table.numbers[rows, place], False)
+        column = RecurringColumn.of("", place, x[:, place], False)
         sizes = np.bincount(column.codes)
         if not column.fractional or np.count_nonzero(sizes > 1) < _ENOUGH_VALUES:
             return False
